@@ -1,0 +1,1 @@
+"""The adapter contract, declared state, execution, and the parts that methods share."""
