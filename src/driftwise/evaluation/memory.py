@@ -1,0 +1,48 @@
+"""Measuring the most memory that a piece of work takes."""
+
+import ctypes
+import gc
+import platform
+import threading
+from typing import Self
+
+import psutil
+import torch
+
+_SAMPLING_SECONDS = 0.01
+
+
+class PeakMemory:
+    """Within a `with` block, `.bytes` is the peak so far: of tensors on a CUDA device, or else of the whole process."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._process = psutil.Process()
+        self._peak = 0
+        self._done = threading.Event()
+        self._sampler = threading.Thread(target=self._sample, daemon=True)
+
+    @property
+    def bytes(self) -> int:
+        if self._device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self._device)
+        self._peak = max(self._peak, self._process.memory_info().rss)
+        return self._peak
+
+    def __enter__(self) -> Self:
+        # What earlier work has freed must not count against this work.
+        gc.collect()
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
+        if self._device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self._device)
+        else:
+            self._sampler.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+
+    def _sample(self) -> None:
+        while not self._done.wait(_SAMPLING_SECONDS):
+            self._peak = self.bytes
