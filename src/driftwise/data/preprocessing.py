@@ -1,0 +1,137 @@
+"""How a picture becomes a model's input."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.nn import functional
+
+from driftwise.data.images import MAX_PIXELS, Picture, to_pil
+from driftwise.errors import DriftwiseError
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+MAX_SIZE = 8192
+_MODES = ("center", "squash", "border")
+_INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "box", "hamming", "lanczos")
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Resize, centre-crop and scale to [0, 1], pixel for pixel as timm and torchvision do; then `normalize`.
+
+    Attributes:
+        size: The model's input as (height, width); one number means a square. None leaves images as they are.
+        crop_fraction: Images are resized to `size / crop_fraction` before the crop.
+        resize: That size in pixels instead, as torchvision and transformers state it.
+        mode: "center" fits the shorter side, "border" the longer one (and pads), "squash" both.
+        antialias: False resizes as torch does without antialiasing.
+        mean, std: One number for each channel, or one for all.
+    """
+
+    size: tuple[int, int] | None = None
+    crop_fraction: float = 1.0
+    resize: tuple[int, int] | None = None
+    mode: str = "center"
+    interpolation: str = "bilinear"
+    antialias: bool = True
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+    channels: int = 3
+
+    def __post_init__(self) -> None:
+        # Numbers and lists, as flags and JSON give them, become tuples.
+        for name, count, kind in (("size", 2, int), ("resize", 2, int), ("mean", 0, float), ("std", 0, float)):
+            if (value := getattr(self, name)) is not None:
+                values = tuple(kind(number) for number in np.ravel(value))
+                count = count or self.channels
+                values = values * count if len(set(values)) == 1 else values
+                if len(values) != count:
+                    raise DriftwiseError(f"{name} is {value}: give one number, or {count}.")
+                object.__setattr__(self, name, values)
+        sides = (*(self.size or ()), *(self.resize or ()))
+        for name, valid, remedy in (
+            ("channels", self.channels in (1, 3), "1 or 3"),
+            ("size", all(1 <= side <= MAX_SIZE for side in sides), f"sizes from 1 to {MAX_SIZE} pixels"),
+            ("resize", self.resize is None or self.size is not None, "a size as well"),
+            ("crop_fraction", 0.1 <= self.crop_fraction <= 2, "a number from 0.1 to 2, such as 0.875"),
+            ("mode", self.mode in _MODES, " or ".join(_MODES)),
+            ("interpolation", self.interpolation in _INTERPOLATIONS, " or ".join(_INTERPOLATIONS)),
+            ("mean", all(abs(value) <= 1 for value in self.mean), "the mean of images in [0, 1] (divide by 255)"),
+            ("std", all(0 < value <= 2 for value in self.std), "the deviation of images in [0, 1], above 0"),
+        ):
+            if not valid:
+                raise DriftwiseError(f"{name} is {getattr(self, name)!r}: give {remedy}.")
+
+    @classmethod
+    def from_timm(cls, config: Mapping[str, Any]) -> "Preprocessing":
+        """From the result of `timm.data.resolve_model_data_config`."""
+        channels, height, width = config["input_size"]
+        return cls(
+            size=(height, width),
+            crop_fraction=config["crop_pct"],
+            mode=config["crop_mode"],
+            interpolation=config["interpolation"],
+            mean=config["mean"],
+            std=config["std"],
+            channels=channels,
+        )
+
+    def __call__(self, picture: Picture) -> torch.Tensor:
+        """The picture as float32 (channels, height, width) in [0, 1]."""
+        return self.to_tensor(self.fit(picture))
+
+    def normalize(self, images: torch.Tensor) -> torch.Tensor:
+        """What the model takes, from one image or a batch in [0, 1]."""
+        return (images - images.new_tensor(self.mean)[:, None, None]) / images.new_tensor(self.std)[:, None, None]
+
+    def to_tensor(self, picture: Picture) -> torch.Tensor:
+        if isinstance(picture, torch.Tensor):
+            if self.channels == 3:
+                return picture
+            return (picture * picture.new_tensor([0.299, 0.587, 0.114])[:, None, None]).sum(0, keepdim=True)
+        values = np.asarray(picture)[..., :3] if self.channels == 3 else np.asarray(picture.convert("L"))[..., None]
+        return torch.from_numpy(values.transpose(2, 0, 1).astype(np.float32, order="C") / np.float32(255))
+
+    def fit(self, picture: Picture) -> Picture:
+        """Resize and crop only."""
+        if self.size is None:
+            return picture
+        height, width = picture.shape[1:] if isinstance(picture, torch.Tensor) else picture.size[::-1]
+        scaled = self._scaled_size(self.size, height, width)
+        if math.prod(scaled) > MAX_PIXELS:
+            raise DriftwiseError(f"{width}×{height} pixels is too narrow a strip to resize. Crop it.")
+        if scaled != (height, width):
+            picture = self._resized(picture, scaled)
+        return picture if scaled == self.size else self._cropped(picture, scaled, self.size)
+
+    def _scaled_size(self, size: tuple[int, int], height: int, width: int) -> tuple[int, int]:
+        high, wide = self.resize or (math.floor(side / self.crop_fraction) for side in size)
+        if self.mode == "squash":
+            return high, wide
+        if self.mode == "center" and high == wide:  # torchvision truncates here, where timm rounds below.
+            return (int(high * height / width), wide) if width <= height else (high, int(wide * width / height))
+        ratio = (max if self.mode == "border" else min)(height / high, width / wide)
+        return max(1, round(height / ratio)), max(1, round(width / ratio))
+
+    def _resized(self, picture: Picture, size: tuple[int, int]) -> Picture:
+        if self.interpolation not in ("bilinear", "bicubic") or (isinstance(picture, Image.Image) and self.antialias):
+            return to_pil(picture).resize(size[::-1], Image.Resampling[self.interpolation.upper()])
+        batch = Preprocessing().to_tensor(picture)[None]
+        return functional.interpolate(batch, size, mode=self.interpolation, antialias=self.antialias)[0].clamp(0, 1)
+
+    def _cropped(self, picture: Picture, scaled: tuple[int, int], size: tuple[int, int]) -> Picture:
+        top, left = (
+            round((has - wanted) / 2) if has >= wanted else -((wanted - has) // 2)
+            for has, wanted in zip(scaled, size, strict=True)
+        )
+        if isinstance(picture, torch.Tensor) and min(scaled[0] - size[0], scaled[1] - size[1]) >= 0:
+            return picture[:, top : top + size[0], left : left + size[1]]
+        fill = tuple(round(255 * value) for value in (self.mean * 3)[:3]) if self.mode == "border" else 0
+        canvas = Image.new("RGB", size[::-1], fill)
+        canvas.paste(to_pil(picture), (-left, -top))
+        return canvas

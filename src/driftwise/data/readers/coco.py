@@ -1,0 +1,175 @@
+"""Any COCO file, as its objects' crops in time order."""
+
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from PIL import Image
+from pydantic import BaseModel, BeforeValidator, ConfigDict, FiniteFloat, ValidationError
+from pydantic.dataclasses import dataclass
+
+from driftwise.data.collection import Data
+from driftwise.data.images import open_image
+from driftwise.data.readers.common import day_or_night, group_rows
+from driftwise.data.readers.crops import Box, crop_domain
+from driftwise.data.text import is_number, listing, read_text
+from driftwise.errors import DriftwiseError
+
+Schema = TypeVar("Schema", bound=BaseModel)
+# Exporters write an id as 7, 7.0 or "7", and not always the same way throughout a file.
+Id = Annotated[int | str, BeforeValidator(lambda id: int(id) if isinstance(id, str) and is_number(id) else id)]
+
+_SEQUENCE_FIELDS = ("sequence", "video_id", "video", "seq_id")
+_FRAME_FIELDS = ("frame", "frame_id", "frame_index", "frame_num")
+_CLOCK_FIELDS = ("timestamp", "date_captured", "datetime")
+
+
+class CocoImage(BaseModel):
+    model_config = ConfigDict(extra="allow")
+    id: Id
+    file_name: str
+
+    def field(self, name: str) -> Any:
+        return getattr(self, name) if name in ("id", "file_name") else (self.model_extra or {}).get(name)
+
+
+@dataclass(slots=True)
+class CocoAnnotation:
+    image_id: Id
+    category_id: Id
+    bbox: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
+    id: Id | None = None
+    area: float | None = None
+    iscrowd: bool | None = False
+    occluded: Any = None
+
+
+class CocoCategory(BaseModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True, str_strip_whitespace=True)
+    id: Id
+    name: str
+
+
+class Coco(BaseModel):
+    images: list[CocoImage]
+    annotations: list[CocoAnnotation]
+    categories: list[CocoCategory]
+
+
+def read_json(path: Path, schema: type[Schema], kind: str) -> Schema:
+    try:
+        return schema.model_validate_json(read_text(path))
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"])) or "the file"
+        raise DriftwiseError(
+            f"{path} is not {kind}. At {place}: {first['msg']}. Mend it, or export it again."
+        ) from error
+
+
+def read_coco(path: Path, domain_field: str | None = None) -> Data:
+    coco = read_json(path, Coco, "a COCO detection file")
+    categories = sorted(coco.categories, key=lambda category: (isinstance(category.id, str), category.id))
+    classes = tuple(dict.fromkeys(category.name for category in categories))
+    kept = [each for each in coco.annotations if not each.iscrowd and min(each.bbox[2:]) > 0]
+    boxes = boxes_by_image(path, coco, kept, {category.id: classes.index(category.name) for category in categories})
+    images = [image for image in _in_time_order(coco.images) if boxes[image.id]]
+    if not images:
+        raise DriftwiseError(f"{path} has no boxes. Give a COCO file with annotations.")
+    open_frame = partial(open_below, _image_folder(path, images))
+    rows, note = group_rows(_domain_names(path, images, domain_field))
+    domains = tuple(
+        crop_domain(
+            name,
+            [box for row in own for box in boxes[images[row].id]],
+            open_frame,
+            group=day_or_night(name),
+        )
+        for name, own in rows.items()
+    )
+    left_out = len(coco.annotations) - len(kept)
+    return Data(domains, classes).noting(note, f"{left_out} crowd or empty boxes are left out." if left_out else None)
+
+
+def boxes_by_image(
+    path: Path, coco: Coco, annotations: Sequence[CocoAnnotation], labels: Mapping[Any, int]
+) -> dict[int | str, list[Box]]:
+    files = {image.id: image.file_name.replace("\\", "/") for image in coco.images}
+    if len(files) < len(coco.images):
+        raise DriftwiseError(f"Some images in {path} share an id. Give each its own.")
+    boxes: dict[int | str, list[Box]] = {id: [] for id in files}
+    for number, each in enumerate(annotations):
+        id = number if each.id is None else each.id
+        for field, value, known in (("image_id", each.image_id, files), ("category_id", each.category_id, labels)):
+            if value not in known:
+                raise DriftwiseError(f"Annotation {id} in {path} has the unknown {field} {value!r}. Mend or remove it.")
+        boxes[each.image_id].append(Box(files[each.image_id], id, labels[each.category_id], *each.bbox))
+    if annotations and all(max(each.bbox) <= 1 for each in annotations):
+        raise DriftwiseError(f"The boxes in {path} are fractions. COCO's are pixels: x, y, width and height.")
+    return boxes
+
+
+def open_below(folder: Path, file: str) -> Image.Image:
+    return open_image(folder / file)
+
+
+def _shared_field(images: Sequence[CocoImage], candidates: Sequence[str]) -> str | None:
+    return next((name for name in candidates if all(image.field(name) not in (None, "") for image in images)), None)
+
+
+def _in_time_order(images: Sequence[CocoImage]) -> list[CocoImage]:
+    """By frame number within each sequence, or else by the clock, or else as listed."""
+    sequence = _shared_field(images, _SEQUENCE_FIELDS)
+    field = _shared_field(images, (*_FRAME_FIELDS, *_CLOCK_FIELDS) if sequence else (*_CLOCK_FIELDS, *_FRAME_FIELDS))
+    if field is None:
+        return list(images)
+    times = [_time(image, field) for image in images]
+    if not sequence and field in _FRAME_FIELDS and len(set(times)) < len(times):
+        return list(images)  # The numbers start again, in videos that no field tells apart.
+    rows, _ = group_rows([str(image.field(sequence)) if sequence else "" for image in images])
+    return [images[row] for own in rows.values() for row in sorted(own, key=times.__getitem__)]
+
+
+def _time(image: CocoImage, field: str) -> float:
+    text = str(image.field(field)).strip()
+    if re.fullmatch(r"-?\d+(\.\d*)?", text):
+        return float(text)
+    try:
+        # EXIF writes 2020:01:31, and some exporters 2020/01/31.
+        moment = datetime.fromisoformat(re.sub(r"^(\d{4})[:/](\d\d)[:/]", r"\1-\2-", text))
+    except ValueError as error:
+        raise DriftwiseError(
+            f"The {field} of {image.file_name} is {text!r}, so its place in time is unclear. "
+            "In the COCO file, write a number or 2020-01-31 14:00:00, or remove the field."
+        ) from error
+    return (moment - datetime(1970, 1, 1)).total_seconds() if moment.tzinfo is None else moment.timestamp()
+
+
+def _domain_names(path: Path, images: Sequence[CocoImage], field: str | None) -> list[str]:
+    field = field or _shared_field(images, ("domain", "sequence"))
+    if field is None:
+        return [path.stem] * len(images)
+    if lacking := next((image for image in images if image.field(field) in (None, "")), None):
+        raise DriftwiseError(
+            f"{lacking.file_name} has no '{field}' in {path}. Take the domains from a field that every image has: "
+            f"{listing(name for name in lacking.model_extra or () if _shared_field(images, [name]))}."
+        )
+    return [str(image.field(field)).strip() for image in images]
+
+
+def _image_folder(path: Path, images: Sequence[CocoImage]) -> Path:
+    """Beside the file, or where COCO's own layout has them: annotations/instances_val.json and val/."""
+    files = [image.file_name.replace("\\", "/") for image in images]
+    split = path.stem.rpartition("_")[2]
+    bases = (path.parent, path.resolve().parent.parent)
+    folders = [base / below for base in bases for below in ("", split, f"images/{split}", "images", "data")]
+    folder = next((folder for folder in folders if (folder / files[0]).is_file()), path.parent)
+    if missing := [file for file in files if not (folder / file).is_file()]:
+        raise DriftwiseError(
+            f"{path} lists images that are not in {folder}: {listing(missing, 3)}. "
+            f"Put them there, or all of them in a folder 'images' or '{split}' beside the file or beside its folder."
+        )
+    return folder

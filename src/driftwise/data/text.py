@@ -1,0 +1,41 @@
+"""Reading the text that users type and save."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from driftwise.errors import DriftwiseError
+
+
+def read_text(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise DriftwiseError(f"{path} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet: CSV UTF-8).") from error
+    except OSError as error:
+        raise DriftwiseError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    if "\0" in text:
+        raise DriftwiseError(f"{path} is not UTF-8 text: it holds zero bytes. Save it as UTF-8.")
+    return text
+
+
+def name_key(name: str) -> str:
+    """Equal for names that differ only in letter case, Unicode form, or spaces against _ and -."""
+    return re.sub(r"(?<=\w)-(?=\w)|[\s_]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
+
+
+def is_number(name: str) -> bool:
+    return name.isascii() and name.isdigit() and len(name) < 19
+
+
+def split_names(names: str | Sequence[str]) -> list[str]:
+    """A list as it is, or the parts of "a, b"."""
+    parts = names.split(",") if isinstance(names, str) else names
+    return [name for part in parts if (name := str(part).strip())]
+
+
+def listing(names: Iterable[object], most: int = 20) -> str:
+    """Names for a message."""
+    parts = [str(name) for name in names]
+    return ", ".join(parts[:most]) + (f" and {len(parts) - most} more" if len(parts) > most else "")

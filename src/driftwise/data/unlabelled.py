@@ -1,0 +1,117 @@
+"""Images without labels: a folder, a manifest, one image or a video."""
+
+import itertools
+import os
+from collections.abc import Callable, Container, Generator, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from PIL import Image
+
+from driftwise.data.images import IMAGE_SUFFIXES, check_size, open_image
+from driftwise.data.preprocessing import Preprocessing
+from driftwise.data.readers.common import find_images, suffix
+from driftwise.data.readers.manifest import MANIFEST_SUFFIXES, manifest_paths
+from driftwise.data.reading import existing
+from driftwise.data.stream import check_batch_size, in_background, stack
+from driftwise.errors import DriftwiseError, require
+
+VIDEO_SUFFIXES = frozenset(
+    {".3gp", ".avi", ".flv", ".h264", ".m2ts", ".m4v", ".mjpeg", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts"}
+    | {".ogv", ".ts", ".webm", ".wmv"}
+)
+# FFmpeg goes by content, and would follow a playlist to other files and hosts.
+_CONTAINERS = "asf,avi,flv,h264,hevc,jpeg_pipe,matroska,mjpeg,mov,mpeg,mpegts,mpegvideo,ogg"
+
+Frame = tuple[str, float | None, Callable[[], Image.Image]]
+
+
+@dataclass(frozen=True, eq=False)
+class UnlabelledBatch:
+    """`images` are in [0, 1]. One that cannot be read is all NaN, which adapters leave out, and has an error."""
+
+    images: torch.Tensor
+    items: tuple[str, ...]
+    seconds: tuple[float | None, ...]
+    errors: tuple[str | None, ...]
+
+
+class Unlabelled:
+    """The images at a path, in order. `items` holds their names; None for a video, whose frames are NAME#NUMBER."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = existing(path)
+        self.items: list[str] | None = None
+        self.notes: tuple[str, ...] = ()
+        kind = suffix(self.path.name)
+        if self.path.is_dir():
+            self.items, note = find_images(self.path)
+            self.notes = (note,) if note else ()
+        elif kind in MANIFEST_SUFFIXES:
+            self.items = manifest_paths(self.path)
+        elif kind in IMAGE_SUFFIXES:
+            self.items = [self.path.name]
+        elif kind not in VIDEO_SUFFIXES:
+            raise DriftwiseError(
+                f"Cannot read images from {path}. Give a folder, a .csv manifest, an image or a video "
+                f"({', '.join(sorted(VIDEO_SUFFIXES))})."
+            )
+
+    def batches(
+        self, batch_size: int, preprocessing: Preprocessing, start: int = 0, skip: Container[str] = ()
+    ) -> Generator[UnlabelledBatch, None, None]:
+        """From image number `start` on, without those named in `skip`."""
+        check_batch_size(batch_size)
+        root = self.path if self.path.is_dir() else self.path.parent
+        frames: Iterator[Frame] = (
+            _video_frames(self.path)
+            if self.items is None
+            else ((item, None, partial(open_image, root / item)) for item in self.items)
+        )
+        wanted = (frame for frame in itertools.islice(frames, start, None) if frame[0] not in skip)
+        # One worker, since the jobs take turns at the same iterator.
+        job = partial(_next_batch, wanted, batch_size, preprocessing)
+        for batch in in_background(itertools.repeat(job), workers=1):
+            if batch is None:
+                return
+            yield batch
+
+
+def _next_batch(frames: Iterator[Frame], size: int, preprocessing: Preprocessing) -> UnlabelledBatch | None:
+    rows: list[tuple[str, float | None, torch.Tensor | None, str | None]] = []
+    for item, seconds, load in itertools.islice(frames, size):
+        try:
+            rows.append((item, seconds, preprocessing(load()), None))
+        except DriftwiseError as error:
+            rows.append((item, seconds, None, str(error)))
+    if not rows:
+        return None
+    items, times, images, errors = zip(*rows, strict=True)
+    usual = (preprocessing.channels, *(preprocessing.size or (32, 32)))
+    blank = torch.full(next((image.shape for image in images if image is not None), usual), torch.nan)
+    return UnlabelledBatch(stack([blank if image is None else image for image in images], items), items, times, errors)
+
+
+def _video_frames(path: Path) -> Iterator[Frame]:
+    av = require("av", "video")
+    number = 0
+    try:
+        with path.open("rb") as file, av.open(file, container_options={"format_whitelist": _CONTAINERS}) as container:
+            for stream in container.streams.video[:1]:
+                check_size(stream.width, stream.height, path)
+                for frame in container.decode(stream):
+                    yield f"{path.name}#{number}", frame.time, partial(_upright, frame.to_image, frame.rotation)
+                    number += 1
+    except (av.FFmpegError, OSError) as error:
+        raise DriftwiseError(
+            f"Cannot read the video {path} at frame {number}: {error.strerror}. Copy or encode it again."
+        ) from error
+    if not number:
+        raise DriftwiseError(f"{path} holds no video frames. Give another file.")
+
+
+def _upright(decode: Callable[[], Image.Image], degrees: int) -> Image.Image:
+    """Phones store the sensor's picture, and the angle by which to turn it."""
+    return decode().rotate(degrees, expand=True)
