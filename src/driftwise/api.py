@@ -1,0 +1,61 @@
+"""The two doors to an adapter: making one, and loading one."""
+
+import os
+from typing import Any
+
+from torch import nn
+
+from driftwise.core.adapter import Adapter, Augmentation
+from driftwise.core.cloning import unwrap
+from driftwise.core.probing import placement
+from driftwise.core.storage import read_state
+from driftwise.errors import DriftwiseError
+from driftwise.methods import METHODS, resolve
+
+
+def adapt(model: nn.Module, method: str | type[Adapter] = "auto", **options: Any) -> Adapter:
+    """Make an adapter: a callable that predicts like `model` and learns from each batch. `model` is left untouched.
+
+    Args:
+        model: Any trained classifier. The adapter follows its device and type.
+        method: A method's name, an `Adapter` subclass, or `"file.py:Class"`.
+        **options: The method's settings (`lr=1e-3`, ...), and any of these:
+
+            source: Labelled source data as the model takes it: `(images, labels)`, a Dataset or a DataLoader.
+            seed: Of the adapter's own random draws.
+            normalization: `(mean, std)`, if the model's input is normalised. Methods that augment need to know.
+            features: The module whose input is the features, if that is not the last `nn.Linear`.
+            multilabel: The model's logits are independent yes-or-no answers.
+            augmentation: A function from a batch in [0,1] to another, in place of the method's own.
+            fast: Trade exactness for speed, with bfloat16, channels-last and compilation.
+            graph: On CUDA, replay steps as graphs.
+            monitor: Measure `adapter.health`.
+            guard: Also roll back to the last healthy state on collapse.
+    """
+    return resolve(method)(model, **options)
+
+
+def load(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    *,
+    method: str | type[Adapter] | None = None,
+    augmentation: Augmentation | None = None,
+    fast: bool = False,
+    graph: bool = False,
+) -> Adapter:
+    """Go on from a saved state. `model` is the model that the adapter was made from, on any device.
+
+    A state file holds no code, so a method or an augmentation of your own must be passed again.
+    """
+    placement(model)
+    saved, groups = read_state(path, unwrap(model))
+    kind = METHODS.get(saved["method"]) if method is None else resolve(method)
+    if kind is None or kind.name != saved["method"]:
+        raise DriftwiseError(f"{path} was saved by the method '{saved['method']}'. Pass that one as method=.")
+    if saved["custom_augmentation"] and augmentation is None:
+        raise DriftwiseError(f"{path} was saved with an augmentation of your own. Pass it again as augmentation=.")
+    options = {**saved["options"], **saved["settings"], "_had_source": saved["had_source"]}
+    adapter = kind(model, augmentation=augmentation, fast=fast, graph=graph, **options)
+    adapter._resume(saved, groups)
+    return adapter

@@ -1,0 +1,56 @@
+"""Copying a user's model, whatever has been done to it."""
+
+import copy
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from driftwise.errors import DriftwiseError
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside torch.compile, DataParallel or DistributedDataParallel."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrap(model.module)
+    compiled_from = model._modules.get("_orig_mod")
+    return model if compiled_from is None else unwrap(compiled_from)
+
+
+def clone(module: M, share: bool = False) -> M:
+    """A deep copy. With `share`, the copy has modules of its own but the same parameters and buffers."""
+    memo: dict[int, Any] = {}
+    for part in module.modules():
+        # Weight normalisation leaves a computed weight on its layer, which deepcopy refuses.
+        for value in vars(part).values():
+            if isinstance(value, Tensor) and not value.is_leaf:
+                memo[id(value)] = value.detach().clone()
+    if share:
+        memo |= {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
+    return copy.deepcopy(module, memo)
+
+
+def plain_copy(model: nn.Module) -> nn.Module:
+    """A frozen copy in eval mode, with no compiled or parallel wrapper at any depth."""
+    if not isinstance(model, nn.Module):
+        raise DriftwiseError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
+    if any(isinstance(part, torch.jit.ScriptModule) for part in model.modules()):
+        raise DriftwiseError("A TorchScript model cannot be adapted. Pass the nn.Module that it was made from.")
+    try:
+        copied = clone(unwrap(model))
+    except (TypeError, RuntimeError) as error:
+        raise DriftwiseError(f"The model cannot be copied ({error}). Remove that attribute from it.") from error
+    _unwrap_children(copied)
+    return copied.eval().requires_grad_(False)
+
+
+def _unwrap_children(module: nn.Module) -> None:
+    # After `model.forward = torch.compile(model.forward)`, a copy would still call the original.
+    if hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable"):
+        del module.forward
+    for name, child in list(module._modules.items()):
+        if child is not None:
+            module._modules[name] = inner = unwrap(child)
+            _unwrap_children(inner)

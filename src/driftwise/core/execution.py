@@ -1,0 +1,108 @@
+"""Running the pieces of a step eagerly, compiled, or as CUDA graphs. Methods only mark their pieces."""
+
+import functools
+import warnings
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from driftwise.core.tracing import is_tracing, tensors_in, trace, with_tensors
+from driftwise.errors import DriftwiseWarning
+
+Piece = TypeVar("Piece", bound=Callable[..., Any])
+
+# The first shape of each piece is prepared at once; another must recur this often first, and only a few ever are.
+_CALLS_BEFORE_ANOTHER_SHAPE = 50
+_MOST_SHAPES = 4
+_MOST_COUNTED = 1000
+
+
+def captured(piece: Piece) -> Piece:
+    """Mark an adapter's method as a piece that may be compiled or replayed.
+
+    A piece has fixed shapes, changes state only in place, never reads a tensor's value, and returns tensors.
+    Arguments that are not tensors must be hashable: each of their values gets a graph of its own.
+    """
+
+    @functools.wraps(piece)
+    def run(adapter: Any, *arguments: Any) -> Any:
+        return piece(adapter, *arguments) if is_tracing() else adapter.executor.run(adapter, piece, arguments)
+
+    return cast(Piece, run)
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether bfloat16 is done in hardware. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+class Executor:
+    """Keeps a prepared version of each piece for the shapes that recur, and runs the others eagerly."""
+
+    def __init__(self, compile: bool = False, graph: bool = False) -> None:
+        self.compile, self.graph = compile, graph
+        self._prepared: dict[Hashable, dict[Hashable, Callable[..., Any]]] = {}
+        self._calls: Counter[Hashable] = Counter()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Executor":
+        # Prepared pieces write to the original's tensors.
+        return Executor(self.compile, self.graph)
+
+    def forget(self) -> None:
+        self._prepared.clear()
+
+    def run(self, adapter: nn.Module, piece: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+        if not (self.compile or self.graph):
+            return piece(adapter, *arguments)
+        tensors = [tensor.contiguous() for tensor in tensors_in(arguments)]
+        arguments = with_tensors(arguments, tensors)
+        variant = (piece, *(argument for argument in arguments if not isinstance(argument, Tensor)))
+        shapes = tuple((tensor.shape, tensor.dtype) for tensor in tensors)
+        prepared = self._prepared.setdefault(variant, {})
+        if shapes not in prepared:
+            if prepared and (len(prepared) >= _MOST_SHAPES or not self._recurs((variant, shapes))):
+                return piece(adapter, *arguments)
+            try:
+                prepared[shapes] = self.prepare(adapter, piece, arguments)
+            except Exception as error:
+                self.give_up(error)
+                return piece(adapter, *arguments)
+        return prepared[shapes](*tensors)
+
+    def prepare(self, adapter: nn.Module, piece: Callable[..., Any], arguments: Sequence[Any]) -> Callable[..., Any]:
+        # Tracing also proves that a piece is fit to be replayed.
+        graph = trace(adapter, piece, arguments)
+
+        def eager(*tensors: Tensor) -> Any:
+            return piece(adapter, *with_tensors(arguments, tensors))
+
+        tensors = tensors_in(arguments)
+        function = eager
+        if self.compile:
+            from driftwise.core.compiling import compile_graph
+
+            function = compile_graph(graph, tensors)
+        if self.graph and tensors[0].is_cuda:
+            from driftwise.core.cuda_graph import Replay
+
+            return Replay(function, self.give_up)
+        return function
+
+    def give_up(self, error: Exception | str) -> None:
+        """Run eagerly from now on, and say so once."""
+        if self.compile or self.graph:
+            reason = next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
+            message = f"The step cannot be compiled or captured, so it runs eagerly: right, but slower. Cause: {reason}"
+            warnings.warn(message, DriftwiseWarning, stacklevel=2)
+        self.compile = self.graph = False
+
+    def _recurs(self, key: Hashable) -> bool:
+        if len(self._calls) > _MOST_COUNTED:
+            self._calls.clear()
+        self._calls[key] += 1
+        return self._calls[key] >= _CALLS_BEFORE_ANOTHER_SHAPE

@@ -1,0 +1,132 @@
+"""What an adapter accepts as input. Everything here happens before a step, so refused input changes nothing."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from driftwise.errors import DriftwiseError
+
+Normalization = tuple[float | Sequence[float] | Tensor, float | Sequence[float] | Tensor]
+
+# Noise or resampling may leave [0,1] somewhat; a wrong scale or a second normalisation leaves these bounds.
+_LOWEST, _HIGHEST = -1.0, 2.0
+# Where the range is not declared: no usual normalisation comes near this, and 0–255 images pass it.
+_LARGEST_UNDECLARED = 32.0
+_BLANK_SPAN = 4 / 255
+
+
+class Inspection(NamedTuple):
+    finite: list[bool]
+    idle: bool
+    """The camera shows nothing new: every frame is blank, or all are one frame over and over."""
+    last_frame: int
+
+
+class Intake(nn.Module):
+    """Converts and checks batches, and maps between the model's input and [0,1] images."""
+
+    def __init__(self, normalization: Normalization | None, needs_images: bool, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.declared = normalization is not None
+        self.needs_images = needs_images
+        mean, std = _parse(normalization if normalization is not None else (0.0, 1.0))
+        self.normalization = [mean.tolist(), std.tolist()] if self.declared else None
+        self.mean = nn.Buffer(mean.to(dtype), persistent=False)
+        self.std = nn.Buffer(std.to(dtype), persistent=False)
+        self.largest = nn.Buffer(torch.tensor(_LARGEST_UNDECLARED))
+        self.last_frame = nn.Buffer(torch.tensor(-1))
+        self.rejected = nn.Buffer(torch.tensor(0))
+
+    def to_unit(self, x: Tensor) -> Tensor:
+        shape = (-1, *[1] * (x.ndim - 2))
+        return x * self.std.view(shape) + self.mean.view(shape) if self.declared else x
+
+    def from_unit(self, images: Tensor) -> Tensor:
+        shape = (-1, *[1] * (images.ndim - 2))
+        return (images - self.mean.view(shape)) / self.std.view(shape) if self.declared else images
+
+    def convert(self, batch: Any) -> Tensor:
+        """`batch` as a tensor of the adapter's type, on its device."""
+        if isinstance(batch, np.ndarray) and batch.dtype.kind in "fiub":
+            batch = torch.from_numpy(batch.copy())
+        if not isinstance(batch, Tensor):
+            raise DriftwiseError(f"A batch must be one tensor of images, without labels, not a {type(batch).__name__}.")
+        x = batch.detach().clone() if batch.is_inference() else batch.detach()
+        if x.shape[:1] == (0,):
+            return x.to(self.mean)
+        wrong_channels = x.ndim > 1 and len(self.mean) not in (1, x.shape[1])
+        if x.ndim < 2 or not x.numel() or wrong_channels or (self.needs_images and x.ndim != 4):
+            raise DriftwiseError(f"Cannot take a batch of shape {tuple(x.shape)}. {shape_remedy(x)}")
+        if x.is_floating_point():
+            return x.to(self.mean)
+        if x.dtype != torch.uint8 or not self.declared:
+            raise DriftwiseError(
+                f"The batch holds {x.dtype}. Pass the floats that the model takes; or pass uint8 images and make the "
+                "adapter with normalization=(mean, std), which is (0, 1) for a model that takes [0,1] images."
+            )
+        return self.from_unit(x.to(self.mean) / 255)
+
+    def allow_range_of(self, source_images: Tensor) -> None:
+        """The source data shows what the model takes."""
+        self.largest.copy_(self.largest.maximum(4 * source_images.abs().max()))
+
+    def inspect(self, x: Tensor) -> Inspection:
+        """Find bad and idle frames, with one read from the device. Raises if the values have the wrong range."""
+        channels = x.reshape(len(x), x.shape[1] if x.ndim > 2 else 1, -1)
+        low, high = self.to_unit(channels.amin(2)), self.to_unit(channels.amax(2))
+        bits = channels.flatten(1).float().view(torch.int32)
+        checksums = (bits * torch.arange(1, bits.shape[1] + 1, device=x.device)).sum(1) % (2**52 - 47)
+        columns = [low.amin(1), high.amax(1), (high - low).amax(1), checksums]
+        columns += [self.last_frame.expand(len(x)), self.largest.expand(len(x))]
+        table = torch.stack([column.double() for column in columns], 1).cpu().numpy()
+        finite = np.isfinite(table[:, :2]).all(1)
+        if not finite.any():
+            return Inspection(finite.tolist(), False, -1)
+        lows, highs, spans, frames, previous, largest = table[finite].T
+        if x.ndim >= 4:
+            self._check_range(lows.min(), highs.max(), largest[0])
+        stuck = (frames == frames[0]).all() and (len(frames) > 1 or frames[0] == previous[0])
+        blank = x.ndim >= 4 and channels.shape[2] > 1 and (spans <= _BLANK_SPAN).all()
+        return Inspection(finite.tolist(), bool(stuck or blank), int(frames[-1]))
+
+    def _check_range(self, low: float, high: float, largest: float) -> None:
+        found = f"The batch has values from {low:.3g} to {high:.3g}"
+        outside = low < _LOWEST or high > _HIGHEST
+        if self.declared and outside:
+            raise DriftwiseError(
+                f"{found} once its normalisation is undone, not 0 to 1. Pass (image − mean) / std for images in [0,1], "
+                "or uint8 images."
+            )
+        if not self.declared and max(-low, high) > largest:
+            raise DriftwiseError(
+                f"{found}. Divide 0–255 images by 255 and normalise them as in training. If the model does take "
+                "0–255, make the adapter with normalization=(0, 1 / 255)."
+            )
+        if self.needs_images and outside:
+            raise DriftwiseError(
+                f"{found}, and this method augments images in [0,1]. Make the adapter with normalization=(mean, std) "
+                "to say how they were normalised."
+            )
+
+
+def shape_remedy(x: Tensor) -> str:
+    if x.ndim == 4 and x.shape[-1] in (1, 3, 4) and x.shape[1] not in (1, 3):
+        return "Its channels seem to come last: pass batch.permute(0, 3, 1, 2)."
+    if x.ndim == 3 and x.shape[0] in (1, 3):
+        return "If it is a single image, pass image[None]."
+    return "Pass (images, channels, height, width), with the channels and size that the model was trained on."
+
+
+def _parse(normalization: Normalization) -> tuple[Tensor, Tensor]:
+    remedy = "normalization must be (mean, std): numbers, or one number a channel, with std above 0."
+    try:
+        mean, std = (torch.as_tensor(part, dtype=torch.float64).flatten().cpu() for part in normalization)
+        mean, std = torch.broadcast_tensors(mean, std)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise DriftwiseError(remedy) from error
+    if not (len(std) and (std > 0).all() and (mean + std).isfinite().all()):
+        raise DriftwiseError(remedy)
+    return mean.clone(), std.clone()

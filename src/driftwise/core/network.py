@@ -1,0 +1,161 @@
+"""A working copy of the user's model."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from driftwise.core.cloning import clone, plain_copy
+from driftwise.core.layers import is_batch_norm, select_parameters
+from driftwise.core.normalization import Call, Mode, Statistics
+from driftwise.core.outputs import logits_of
+from driftwise.errors import DriftwiseError
+
+HALF_PRECISION = (torch.float16, torch.bfloat16)
+
+
+@dataclass
+class Running:
+    """How an adapter's networks run. The adapter sets it; methods need not care."""
+
+    autocast: torch.dtype | None = None
+    channels_last: bool = False
+    features: str | None = None
+    multilabel: bool = False
+
+
+class Network(nn.Module):
+    """A frozen copy of `model` in eval mode, whose BatchNorm layers normalise as `statistics` says.
+
+    It returns logits that softmax applies to: (B, K), or (B, 2) for a one-logit head, or (B, labels, 2) for a
+    multi-label head. Half-precision weights are held in float32, where small updates are not rounded away.
+    """
+
+    def __init__(self, model: nn.Module, statistics: Callable[[nn.Module, Call], Statistics] | None = None) -> None:
+        super().__init__()
+        self.model = plain_copy(model)
+        self.running = Running()
+        self.call = Call()
+        self._halves = {name: t.dtype for name, t in self._tensors(self.model) if t.dtype in HALF_PRECISION}
+        for name, tensor in self._tensors(self.model):
+            if name in self._halves:
+                tensor.data = tensor.data.float()
+        self._thawed: list[tuple[nn.Module, str]] = []
+        self._patched: dict[str, nn.Module] = {}
+        self.norms = nn.ModuleList()
+        for name, layer in self.model.named_modules():
+            if statistics is not None and is_batch_norm(layer) and layer.running_mean is not None:
+                self._thaw(layer)
+                self.norms.append(statistics(layer, self.call))
+                self.patch(name, self.norms[-1].forward)
+
+    @staticmethod
+    def _tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
+        return [*model.named_parameters(), *model.named_buffers()]
+
+    def _thaw(self, layer: nn.Module) -> None:
+        """Frozen BatchNorm holds its scale and shift as buffers, which could not be trained."""
+        for name in ("weight", "bias"):
+            if (tensor := layer._buffers.get(name)) is not None:
+                setattr(layer, name, nn.Parameter(tensor, requires_grad=False))
+                self._thawed.append((layer, name))
+
+    def patch(self, name: str, forward: Callable[..., Tensor]) -> None:
+        """Run `forward` in place of the named layer, until export. Use a module's method, so that copies follow."""
+        self._patched[name] = layer = self.model.get_submodule(name)
+        layer.forward = forward
+
+    @property
+    def patched_layers(self) -> list[str]:
+        return list(self._patched)
+
+    def require_batch_norm(self) -> None:
+        if not self.norms:
+            raise DriftwiseError(
+                "This method adapts the stored statistics of BatchNorm layers, and the model has none. "
+                "Use auto, or tent or sar, which also adapt LayerNorm and GroupNorm."
+            )
+
+    def trainable(
+        self, layers: Sequence[str] = (), affine_only: bool = False, skip: Callable[[str], bool] | None = None
+    ) -> list[nn.Parameter]:
+        """Unfreeze and return the chosen parameters. `skip` leaves out modules by name, unless `layers` are given."""
+        chosen = select_parameters(self.model, layers, affine_only)
+        if skip is not None and not layers:
+            chosen = {name: value for name, value in chosen.items() if not skip(name.rpartition(".")[0])}
+        if not chosen:
+            where = f"in {', '.join(layers)}" if layers else "that it would train"
+            raise DriftwiseError(
+                f"This method trains the scale and shift of normalisation layers, and the model has none {where}. "
+                "Name other `layers`, or use a method that needs none, such as auto, cotta or lame."
+            )
+        return [value.requires_grad_() for value in chosen.values()]
+
+    def forward(self, x: Tensor, mode: Mode = "observe", mask: Tensor | None = None, views: int = 1) -> Tensor:
+        logits = self.raw_logits(x, mode, mask, views)
+        if self.running.multilabel:
+            return torch.stack([-logits, logits], -1) / 2
+        return torch.cat([-logits, logits], -1) / 2 if logits.shape[1] == 1 else logits
+
+    def raw_logits(self, x: Tensor, mode: Mode = "observe", mask: Tensor | None = None, views: int = 1) -> Tensor:
+        """The logits as the model gives them."""
+        self.call.mode, self.call.mask, self.call.views = mode, mask, views
+        running, dtype = self.running, x.dtype
+        if running.channels_last and x.ndim == 4:
+            x = x.contiguous(memory_format=torch.channels_last)
+        try:
+            # Autocast's cache would serve stale weights after an update, and cannot be captured.
+            with torch.autocast(x.device.type, running.autocast, running.autocast is not None, cache_enabled=False):
+                return logits_of(self.model(x)).to(dtype)
+        finally:
+            self.call.mask = None
+
+    def with_features(self, x: Tensor, mode: Mode = "observe") -> tuple[Tensor, Tensor]:
+        """Features (B, D) and logits. Features are the input of the last nn.Linear that runs, or of the named one."""
+        seen: list[Tensor] = []
+
+        def note(_: nn.Module, inputs: tuple[Any, ...]) -> None:
+            seen[:] = inputs[:1]
+
+        with ExitStack() as hooks:
+            for layer in self.feature_layers():
+                hooks.enter_context(layer.register_forward_pre_hook(note))
+            logits = self(x, mode)
+        if not seen:
+            raise DriftwiseError("The layer that gives features did not run. Name the head with features='name'.")
+        features = seen[0].to(x.dtype)
+        if features.ndim > 2:
+            features = features.mean(1) if features.ndim == 3 else features.flatten(2).mean(2)
+        return features, logits
+
+    def feature_layers(self) -> list[nn.Module]:
+        name = self.running.features
+        modules = dict(self.model.named_modules())
+        layers = [layer for key, layer in modules.items() if (key == name if name else isinstance(layer, nn.Linear))]
+        if not layers:
+            problem = f"no module '{name}'" if name else "no nn.Linear to take features from"
+            raise DriftwiseError(
+                f"The model has {problem}. Pass features='name' with the name of its head, whose input is then used. "
+                f"Its last modules are: {', '.join(list(modules)[1:][-5:])}."
+            )
+        return layers
+
+    def export(self, statistics_of: "Network | None" = None) -> nn.Module:
+        """The model as an ordinary frozen module, with the current weights and the kept statistics."""
+        copied = clone(self)
+        for norm, kept in zip(copied.norms, (statistics_of or self).norms, strict=True):
+            if isinstance(norm, Statistics) and isinstance(kept, Statistics):
+                norm.layer.running_mean.copy_(kept.mean)
+                norm.layer.running_var.copy_(kept.var)
+        for layer in copied._patched.values():
+            del layer.forward
+        for layer, name in copied._thawed:
+            tensor = layer._parameters.pop(name)
+            layer.register_buffer(name, None if tensor is None else tensor.detach())
+        for name, tensor in self._tensors(copied.model):
+            if name in self._halves:
+                tensor.data = tensor.data.to(self._halves[name])
+        return copied.model.requires_grad_(False)
