@@ -15,7 +15,7 @@ from driftwise.core import Adapter
 from driftwise.core.execution import Executor
 from driftwise.core.outputs import logits_of
 from driftwise.core.state import snapshot, state_of
-from driftwise.core.tracing import trace
+from driftwise.core.tracing import bind, trace
 from driftwise.errors import DriftwiseError, DriftwiseWarning
 
 
@@ -133,7 +133,7 @@ class _TraceOnly(Executor):
 
     def prepare(self, adapter: nn.Module, piece: Callable[..., Any], arguments: Sequence[Any]) -> Callable[..., Any]:
         self.pieces += 1
-        return torch.no_grad()(trace(adapter, piece, arguments))
+        return bind(*trace(adapter, piece, arguments))
 
     def give_up(self, error: Exception | str) -> None:
         raise AssertionError(f"a piece reads values back, or has shapes that depend on them: {error}")

@@ -1,6 +1,7 @@
 """Copying a user's model, whatever has been done to it."""
 
 import copy
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -19,16 +20,14 @@ def unwrap(model: nn.Module) -> nn.Module:
     return model if compiled_from is None else unwrap(compiled_from)
 
 
-def clone(module: M, share: bool = False) -> M:
-    """A deep copy. With `share`, the copy has modules of its own but the same parameters and buffers."""
-    memo: dict[int, Any] = {}
+def clone(module: M, replacements: Mapping[int, Any] | None = None) -> M:
+    """A deep copy, with `replacements` in place of the objects that have those ids."""
+    memo = dict(replacements or {})
     for part in module.modules():
         # Weight normalisation leaves a computed weight on its layer, which deepcopy refuses.
         for value in vars(part).values():
             if isinstance(value, Tensor) and not value.is_leaf:
                 memo[id(value)] = value.detach().clone()
-    if share:
-        memo |= {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
     return copy.deepcopy(module, memo)
 
 

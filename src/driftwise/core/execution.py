@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from driftwise.core.tracing import is_tracing, tensors_in, trace, with_tensors
+from driftwise.core.tracing import bind, is_tracing, tensors_in, trace, with_tensors
 from driftwise.errors import DriftwiseWarning
 
 Piece = TypeVar("Piece", bound=Callable[..., Any])
@@ -76,7 +76,7 @@ class Executor:
 
     def prepare(self, adapter: nn.Module, piece: Callable[..., Any], arguments: Sequence[Any]) -> Callable[..., Any]:
         # Tracing also proves that a piece is fit to be replayed.
-        graph = trace(adapter, piece, arguments)
+        graph, state = trace(adapter, piece, arguments)
 
         def eager(*tensors: Tensor) -> Any:
             return piece(adapter, *with_tensors(arguments, tensors))
@@ -84,9 +84,11 @@ class Executor:
         tensors = tensors_in(arguments)
         function = eager
         if self.compile:
-            from driftwise.core.compiling import compile_graph
+            from torch import _inductor
 
-            function = compile_graph(graph, tensors)
+            # torch.compile's own compiler, called directly: it runs nothing, so a failure leaves the state as it was.
+            with torch.no_grad():
+                function = bind(_inductor.compile(graph, [*state, *tensors]), state)
         if self.graph and tensors[0].is_cuda:
             from driftwise.core.cuda_graph import Replay
 

@@ -35,9 +35,15 @@ def changing_state_of(module: nn.Module) -> State:
     return {name: tensor for name, tensor in state_of(module).items() if not name.startswith(constant)}
 
 
-def snapshot(state: Mapping[str, Tensor]) -> State:
-    """A copy in main memory, so that it takes no room on an accelerator."""
-    return {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
+class Snapshot(dict[str, Tensor]):
+    """A copy of some state in main memory, where it takes no room on an accelerator. It is never written to."""
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Snapshot":
+        return self
+
+
+def snapshot(state: Mapping[str, Tensor]) -> Snapshot:
+    return Snapshot({name: tensor.to("cpu", copy=True) for name, tensor in state.items()})
 
 
 def restore(module: nn.Module, saved: Mapping[str, Tensor]) -> None:

@@ -26,25 +26,53 @@ def with_tensors(arguments: Sequence[Any], tensors: Sequence[Tensor]) -> list[An
     return [next(supply) if isinstance(argument, Tensor) else argument for argument in arguments]
 
 
-def trace(owner: nn.Module, piece: Callable[..., Any], arguments: Sequence[Any]) -> torch.fx.GraphModule:
-    """A graph of `piece(owner, *arguments)` that takes the tensors among the arguments and updates `owner` in place.
+def trace(
+    owner: nn.Module, piece: Callable[..., Any], arguments: Sequence[Any]
+) -> tuple[torch.fx.GraphModule, list[Tensor]]:
+    """A graph of `piece(owner, *arguments)`, and the state that it uses.
 
-    The trace runs on tensors without values. So it changes no state, and it raises at any read back to the host and at
+    The graph takes that state, which it updates in place, and then the tensors among the arguments. The trace runs on
+    a stand-in whose tensors have no values. So it changes nothing, and it raises at any read back to the host and at
     any shape that depends on the data.
     """
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    # Models may cache what they compute; a stand-in keeps valueless tensors out of the real one.
-    stand_in = clone(owner, share=True)
     valueless = FakeTensorMode(allow_non_fake_inputs=True)
+    state = [*owner.parameters(), *owner.buffers()]
+    inputs = [valueless.from_tensor(tensor) for tensor in (*state, *tensors_in(arguments))]
+    stand_in = clone(owner, {id(real): fake for real, fake in zip(state, inputs, strict=False)})
 
     def run(*tensors: Tensor) -> Any:
-        return piece(stand_in, *with_tensors(arguments, tensors))
+        return piece(stand_in, *with_tensors(arguments, tensors[len(state) :]))
 
     token = _tracing.set(True)
     try:
         with valueless:
-            return make_fx(run)(*map(valueless.from_tensor, tensors_in(arguments)))
+            module = make_fx(run)(*inputs)
     finally:
         _tracing.reset(token)
+
+    used = []
+    for node, tensor in zip(module.graph.find_nodes(op="placeholder"), state, strict=False):
+        if node.users:
+            used.append(tensor.detach())
+        else:
+            module.graph.erase_node(node)
+    # make_fx's calling convention still counts the unused inputs, and its notes refer to the stand-in.
+    module.graph.set_codegen(torch.fx.graph.CodeGen())
+    for node in module.graph.nodes:
+        node.meta.clear()
+    module.recompile()
+    return module, used
+
+
+def bind(graph: Callable[..., Any], state: Sequence[Tensor]) -> Callable[..., Any]:
+    """A traced or compiled graph as a function of its piece's tensors alone."""
+
+    @torch.no_grad()
+    def run(*tensors: Tensor) -> Any:
+        outputs = graph(*state, *tensors)
+        return outputs[0] if isinstance(outputs, list | tuple) and len(outputs) == 1 else outputs
+
+    return run
