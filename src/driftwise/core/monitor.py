@@ -1,5 +1,6 @@
 """Watching an adapter without labels."""
 
+import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -44,6 +45,8 @@ class Monitor(nn.Module):
     def __init__(self, predictor: Network, trains: bool, model: nn.Module) -> None:
         super().__init__()
         self.trains = trains
+        self.seconds = 0.0
+        """Time spent watching, so that a method's own cost can be told apart."""
         # With the adapter's kind of statistics, so that only training sets the two apart.
         self.untrained = clone(predictor).requires_grad_(False) if trains else Network(model)
         norms = [name for name, layer in self.untrained.model.named_modules() if is_norm(layer)]
@@ -102,8 +105,10 @@ class Monitor(nn.Module):
 
     @torch.no_grad()
     def observe(self, x: Tensor, logits: Tensor) -> None:
+        # Reading a value waits for the device, so the step's own work is not counted here.
+        unreferenced, start = int(self.referenced) < WINDOW, time.perf_counter()
         frozen, seen = self._frozen_pass(x)
-        if self.referenced < WINDOW:
+        if unreferenced:
             # With neither source data nor stored statistics, drift is measured from the stream's start.
             self._add_to_reference(seen, len(x))
         moved = 0.5 * (logits.softmax(-1) - frozen.softmax(-1)).abs().sum(-1).nan_to_num(2.0)
@@ -118,6 +123,8 @@ class Monitor(nn.Module):
         self.averages.lerp_(torch.stack(now).to(self.averages.dtype), rate)
         for recent, pair in zip(self.recent, seen, strict=True):
             recent.lerp_(pair, rate)
+        self.averages.tolist()
+        self.seconds += time.perf_counter() - start
 
     @property
     def collapse(self) -> float:
