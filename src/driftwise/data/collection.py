@@ -67,14 +67,15 @@ class Data:
     def select(self, domains: str | Sequence[str] | None = None, source: str | Sequence[str] | None = None) -> "Data":
         """Choose the target domains and their order, and those that are the source. Targets default to the rest."""
         data = replace(self, as_read=self.as_read or tuple(domain.name for domain in self.domains))
-        if source:
-            parts = self.named(source)
+        parts = self.named(source) if source else ()
+        if parts:
             rest = tuple(domain for domain in self.domains if domain not in parts)
             validation = self.validation if parts == (self.source,) else None
             data = replace(data, source=join(parts), validation=validation, domains=rest)
         if domains:
             data = replace(data, domains=self.named(domains))
-            if self.benchmark and (left_out := [each.name for each in self.domains if each not in data.domains]):
+            left_out = [each.name for each in self.domains if each not in (*data.domains, *parts)]
+            if self.benchmark and left_out and len(self.domains) > 1:
                 data = data.noting(f"This is a part of {self.benchmark}: it leaves out {listing(left_out)}.")
         if not data.domains:
             raise DriftwiseError("Every domain is named as the source, so none is left to adapt to. Name fewer.")

@@ -66,11 +66,11 @@ class Domain:
 
 
 class DomainDataset(Dataset[tuple[torch.Tensor, int]]):
-    """`targets` holds the labels, as in torchvision, so that they can be read without decoding an image."""
+    """`labels` (or `targets`, as torchvision calls them) can be read without decoding an image."""
 
     def __init__(self, domain: Domain, preprocessing: Preprocessing, normalized: bool) -> None:
         self.domain, self.preprocessing, self.normalized = domain, preprocessing, normalized
-        self.targets = domain.labels
+        self.labels = self.targets = domain.labels
 
     def __len__(self) -> int:
         return len(self.domain)

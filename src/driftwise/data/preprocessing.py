@@ -49,7 +49,7 @@ class Preprocessing:
             if (value := getattr(self, name)) is not None:
                 values = tuple(kind(number) for number in np.ravel(value))
                 count = count or self.channels
-                values = values * count if len(set(values)) == 1 else values
+                values = values[:1] * count if len(set(values)) == 1 else values
                 if len(values) != count:
                     raise DriftwiseError(f"{name} is {value}: give one number, or {count}.")
                 object.__setattr__(self, name, values)

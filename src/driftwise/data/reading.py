@@ -1,10 +1,13 @@
 """Recognising what a path holds, and reading it."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from driftwise.data.benchmarks import recognise
+from driftwise.data.benchmarks.cifar import is_clean_cifar, read_clean_cifar
 from driftwise.data.collection import Data
 from driftwise.data.readers.arrays import read_arrays
 from driftwise.data.readers.coco import read_coco
@@ -15,6 +18,11 @@ from driftwise.data.readers.manifest import MANIFEST_SUFFIXES, read_manifest
 from driftwise.errors import DriftwiseError
 
 _LABEL_FILES = ("labels.csv", "manifest.csv", "annotations.json", "_annotations.coco.json")
+_APPLIES_TO = {
+    "domain_field": "COCO files",
+    "severity": "CIFAR-10-C, CIFAR-100-C and ImageNet-C (for your own images, write a corruption as fog:3)",
+    "subset": "ImageNet-C",
+}
 
 
 def read(
@@ -37,11 +45,15 @@ def read(
         severity: Of CIFAR-10-C, CIFAR-100-C and ImageNet-C; 5 unless given.
         subset: Only RobustBench's 5,000 images of ImageNet-C: True, or the path of their list.
     """
-    if isinstance(data, str | os.PathLike):
-        found = _read_path(existing(data), domain_field, severity, subset)
-    else:
-        found = read_datasets(data if isinstance(data, Mapping) else {"data": data})
-    return found.select(domains, source_domains)
+    reader, takes = _reader(data)
+    given = {"domain_field": domain_field, "severity": severity, "subset": subset or None}
+    options = {name: value for name, value in given.items() if value is not None}
+    if unfit := next((name for name in options if name not in takes), None):
+        raise DriftwiseError(f"The option {unfit} applies to {_APPLIES_TO[unfit]}, not to this data. Leave it out.")
+    try:
+        return reader(**options).select(domains, source_domains)
+    except PermissionError as error:
+        raise DriftwiseError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from error
 
 
 def existing(given: str | os.PathLike[str]) -> Path:
@@ -51,23 +63,28 @@ def existing(given: str | os.PathLike[str]) -> Path:
     return path
 
 
-def _read_path(path: Path, domain_field: str | None, severity: int | None, subset: Any) -> Data:
+def _reader(data: Any) -> tuple[Callable[..., Data], tuple[str, ...]]:
+    """What reads the data, and the options that it takes."""
+    if not isinstance(data, str | os.PathLike):
+        return partial(read_datasets, data if isinstance(data, Mapping) else {"data": data}), ()
+    path = existing(data)
+    inside = [Path(entry.path) for entry in entries(path)] if path.is_dir() else []
+    if found := recognise(path):
+        return partial(found[0].read, found[1]), found[0].options
+    if is_clean_cifar(path):
+        return partial(read_clean_cifar, path), ()
+    if label_file := next((file for name in _LABEL_FILES for file in inside if file.name.lower() == name), None):
+        reader, takes = _reader(label_file)
+        return lambda **options: reader(**options).noting(f"The labels are taken from {label_file.name}."), takes
     if path.is_dir():
-        inside = entries(path)
-        if label_file := next((entry for entry in inside if entry.name.lower() in _LABEL_FILES), None):
-            data = _read_path(Path(label_file.path), domain_field, severity, subset)
-            return data.noting(f"The labels are taken from {label_file.name}.")
-    if suffix(path.name) == ".json" and path.is_file():
-        return read_coco(path, domain_field)
-    if domain_field:
-        raise DriftwiseError(f"A domain field applies to COCO files, and {path} is none. Leave it out.")
-    if path.is_dir():
-        arrays = [Path(entry.path) for entry in inside if suffix(entry.name) == ".npz"]
-        return read_arrays(arrays) if arrays else read_folders(path)
+        arrays = [file for file in inside if suffix(file.name) == ".npz"]
+        return partial(read_arrays, arrays) if arrays else partial(read_folders, path), ()
+    if suffix(path.name) == ".json":
+        return partial(read_coco, path), ("domain_field",)
     if suffix(path.name) == ".npz":
-        return read_arrays([path])
+        return partial(read_arrays, [path]), ()
     if suffix(path.name) in MANIFEST_SUFFIXES:
-        return read_manifest(path)
+        return partial(read_manifest, path), ()
     raise DriftwiseError(
         f"Cannot read labelled images from {path}. Give a folder, a .csv manifest (path,label), an .npz file or a "
         "COCO .json file. Unpack an archive first, and save a spreadsheet as CSV UTF-8."

@@ -1,6 +1,7 @@
 """Any COCO file, as its objects' crops in time order."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import partial
@@ -75,7 +76,10 @@ def read_coco(path: Path, domain_field: str | None = None) -> Data:
     categories = sorted(coco.categories, key=lambda category: (isinstance(category.id, str), category.id))
     classes = tuple(dict.fromkeys(category.name for category in categories))
     kept = [each for each in coco.annotations if not each.iscrowd and min(each.bbox[2:]) > 0]
-    boxes = boxes_by_image(path, coco, kept, {category.id: classes.index(category.name) for category in categories})
+    labels = {category.id: classes.index(category.name) for category in categories}
+    boxes = defaultdict(list)
+    for each, box in zip(kept, coco_boxes(path, coco, kept, labels), strict=True):
+        boxes[each.image_id].append(box)
     images = [image for image in _in_time_order(coco.images) if boxes[image.id]]
     if not images:
         raise DriftwiseError(f"{path} has no boxes. Give a COCO file with annotations.")
@@ -94,19 +98,17 @@ def read_coco(path: Path, domain_field: str | None = None) -> Data:
     return Data(domains, classes).noting(note, f"{left_out} crowd or empty boxes are left out." if left_out else None)
 
 
-def boxes_by_image(
-    path: Path, coco: Coco, annotations: Sequence[CocoAnnotation], labels: Mapping[Any, int]
-) -> dict[int | str, list[Box]]:
+def coco_boxes(path: Path, coco: Coco, annotations: Sequence[CocoAnnotation], labels: Mapping[Any, int]) -> list[Box]:
     files = {image.id: image.file_name.replace("\\", "/") for image in coco.images}
     if len(files) < len(coco.images):
         raise DriftwiseError(f"Some images in {path} share an id. Give each its own.")
-    boxes: dict[int | str, list[Box]] = {id: [] for id in files}
+    boxes = []
     for number, each in enumerate(annotations):
         id = number if each.id is None else each.id
         for field, value, known in (("image_id", each.image_id, files), ("category_id", each.category_id, labels)):
             if value not in known:
                 raise DriftwiseError(f"Annotation {id} in {path} has the unknown {field} {value!r}. Mend or remove it.")
-        boxes[each.image_id].append(Box(files[each.image_id], id, labels[each.category_id], *each.bbox))
+        boxes.append(Box(files[each.image_id], id, labels[each.category_id], *each.bbox))
     if annotations and all(max(each.bbox) <= 1 for each in annotations):
         raise DriftwiseError(f"The boxes in {path} are fractions. COCO's are pixels: x, y, width and height.")
     return boxes

@@ -11,6 +11,7 @@ from driftwise.data.domain import Domain
 from driftwise.errors import DriftwiseError
 
 Window = tuple[float, float, float, float]
+SMALLEST_AREA = 1024  # CLAD-C and SHIFT-C leave out smaller boxes.
 
 
 class Box(NamedTuple):
