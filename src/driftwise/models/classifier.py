@@ -1,0 +1,97 @@
+"""A network with what is known about its input and output, and the file that holds all of it."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import nn
+
+from driftwise.core.files import atomic_write
+from driftwise.core.state import digest, state_of
+from driftwise.data.preprocessing import Preprocessing
+from driftwise.errors import DriftwiseError
+
+FORMAT_VERSION = 1
+CARD_KEY = "driftwise_model"
+
+
+@dataclass(frozen=True, eq=False)
+class Classifier:
+    """A model, ready to use: `module(preprocessing.normalize(images))` gives its output for images in [0, 1].
+
+    Attributes:
+        classes: The names of the classes, in the order of the outputs, if they are known.
+        num_classes: The number of outputs, so 1 for a one-logit head.
+        spec: The architecture, as `load_model` takes it.
+    """
+
+    module: nn.Module = field(repr=False)
+    preprocessing: Preprocessing
+    classes: tuple[str, ...] | None = field(repr=False)
+    num_classes: int
+    spec: str
+
+    @cached_property
+    def weights_hash(self) -> str:
+        """A SHA-256 of the weights' names and values, whatever file they came from."""
+        state = sorted(state_of(self.module).items())
+        digests = {name: digest(tensor) for name, tensor in state if not name.endswith("num_batches_tracked")}
+        return hashlib.sha256(json.dumps(digests).encode()).hexdigest()
+
+    def card(self, origin: Mapping[str, Any] | None = None) -> dict[str, str]:
+        """All but the weights, as metadata for a file. `origin` says how the weights came about."""
+        values = {
+            "version": FORMAT_VERSION,
+            "model": self.spec,
+            "num_classes": self.num_classes,
+            "classes": self.classes,
+            "preprocessing": asdict(self.preprocessing),
+            "origin": origin or {},
+        }
+        return {CARD_KEY: json.dumps(values)}
+
+    def save(self, path: str | os.PathLike[str], origin: Mapping[str, Any] | None = None) -> None:
+        """Write a safetensors file with the module's own keys, from which `load_model` restores everything."""
+        if Path(path).suffix.lower() != ".safetensors":
+            raise DriftwiseError(f"Cannot save a model as {path}. End the name with .safetensors.")
+        state = state_of(self.module).items()
+        tensors = {name: value.to("cpu", memory_format=torch.contiguous_format, copy=True) for name, value in state}
+        with atomic_write(path) as temporary:
+            try:
+                save_file(tensors, temporary, {"format": "pt", **self.card(origin)})
+            except SafetensorError as error:
+                raise OSError(error) from error
+
+
+@dataclass(frozen=True)
+class Card:
+    """What `Classifier.save` wrote beside the weights."""
+
+    spec: str
+    num_classes: int
+    classes: tuple[str, ...] | None
+    preprocessing: Preprocessing
+
+
+def read_card(metadata: Mapping[str, str], path: Path) -> Card | None:
+    if "driftwise_adapter" in metadata:
+        raise DriftwiseError(f"{path} is an adapter's state. Pass it as --state, or make weights of it with export.")
+    if CARD_KEY not in metadata:
+        return None
+    try:
+        values = json.loads(metadata[CARD_KEY])
+        if values["version"] <= FORMAT_VERSION:
+            classes = values["classes"] and tuple(map(str, values["classes"]))
+            preprocessing = Preprocessing(**values["preprocessing"])
+            return Card(str(values["model"]), int(values["num_classes"]), classes, preprocessing)
+    except (ValueError, KeyError, TypeError) as error:
+        raise DriftwiseError(f"The description in {path} is damaged ({error}). Write the file again.") from error
+    raise DriftwiseError(f"{path} has format {values['version']}, from a later release. Upgrade driftwise.")

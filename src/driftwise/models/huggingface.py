@@ -1,0 +1,88 @@
+"""Image classifiers of Hugging Face's transformers, from the hub or a folder. A repository's own code is never run."""
+
+import copy
+import warnings
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import nn
+
+from driftwise.data.preprocessing import Preprocessing
+from driftwise.errors import DriftwiseError, DriftwiseWarning, require
+from driftwise.models.blueprint import Blueprint, fetching
+from driftwise.models.zoos import from_timm
+
+_REMEDY = "or give a folder written by save_pretrained"
+# ConvNeXt's processor, which the ResNets use too, stops cropping at this size.
+_SQUASHED_FROM = 384
+
+
+def from_transformers(name: str) -> Blueprint:
+    if name.startswith("timm/"):
+        return from_timm(name)
+    transformers = require("transformers", "hf")
+    classifiers = transformers.AutoModelForImageClassification
+    with fetching(f"hf:{name}", _REMEDY):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if type(config) not in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+        raise DriftwiseError(f"hf:{name} is a '{config.model_type}' model. Choose one for image classification.")
+    try:
+        preprocessing = _preprocessing(transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False))
+    except OSError:  # Saved without its processor: the flags have to say.
+        preprocessing = None
+
+    def build(count: int | None) -> nn.Module:
+        sized = copy.deepcopy(config)
+        sized.num_labels = count or config.num_labels
+        return classifiers.from_config(sized, trust_remote_code=False, dtype=torch.float32)
+
+    def pretrained() -> nn.Module:
+        with fetching(f"hf:{name}", _REMEDY):
+            module, report = classifiers.from_pretrained(
+                name, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
+            )
+        if missing := sorted(key for key in report["missing_keys"] if not key.endswith("num_batches_tracked")):
+            message = f"hf:{name} has no weights for {', '.join(missing[:3])}, which are random until they are trained."
+            warnings.warn(message, DriftwiseWarning, stacklevel=2)
+        return module
+
+    names = tuple(config.id2label[index] for index in sorted(config.id2label))
+    return Blueprint(build, pretrained, preprocessing, None if names[0] == "LABEL_0" else names)
+
+
+def _preprocessing(processor: Any) -> Preprocessing:
+    def setting(name: str, switch: str | None = None) -> Any:
+        return getattr(processor, name, None) if switch is None or getattr(processor, switch, False) else None
+
+    size, crop = dict(setting("size", "do_resize") or {}), dict(setting("crop_size", "do_center_crop") or {})
+    edge = size.get("shortest_edge")
+    resize = (edge, edge) if edge else (size["height"], size["width"]) if size.get("height") else None
+    fraction = setting("crop_pct") or 1.0
+    squash = not edge or (fraction != 1 and edge >= _SQUASHED_FROM)
+    shrink = 1.0 if edge and squash else fraction
+    found = Preprocessing(
+        size=(crop["height"], crop["width"]) if crop else resize,
+        resize=resize and (int(resize[0] / shrink), int(resize[1] / shrink)),
+        mode="squash" if squash else "center",
+        interpolation=Image.Resampling(int(setting("resample") or 0)).name.lower(),
+        mean=setting("image_mean", "do_normalize") or (0.0,),
+        std=setting("image_std", "do_normalize") or (1.0,),
+    )
+    _compare(found, processor)
+    return found
+
+
+def _compare(found: Preprocessing, processor: Any) -> None:
+    """Processors are code, and some do more than their settings say: try both on one picture."""
+    ramp = Image.linear_gradient("L")
+    picture = Image.merge("RGB", (ramp, ramp.rotate(90), Image.radial_gradient("L"))).resize((320, 240))
+    theirs = processor(picture, return_tensors="pt")["pixel_values"][0]
+    ours = found.normalize(found(picture))
+    if theirs.shape != ours.shape or (theirs - ours).abs().mean() > 0.02:
+        warnings.warn(
+            f"{type(processor).__name__} does more than resize, crop and normalise, so the model gets other input "
+            "than it would from it. Check the frozen model's accuracy, and correct it with the preprocessing flags.",
+            DriftwiseWarning,
+            stacklevel=2,
+        )

@@ -1,0 +1,218 @@
+"""From a model's name and a file of weights to a classifier."""
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from driftwise.core.outputs import logits_of
+from driftwise.data.preprocessing import Preprocessing
+from driftwise.data.text import listing
+from driftwise.errors import DriftwiseError, DriftwiseWarning
+from driftwise.models.blueprint import Blueprint
+from driftwise.models.builtin import from_builtin
+from driftwise.models.checkpoints import load_weights, match_keys, read_checkpoint, saved_class_count
+from driftwise.models.classifier import Card, Classifier, read_card
+from driftwise.models.huggingface import from_transformers
+from driftwise.models.own_code import from_file
+from driftwise.models.zoos import from_timm, from_torchvision, timm_preprocessing
+
+_LIBRARIES = {"timm": from_timm, "torchvision": from_torchvision, "hf": from_transformers, "builtin": from_builtin}
+_FORMS = "timm:NAME, torchvision:NAME, hf:NAME, builtin:NAME or file.py:function"
+
+
+def load_model(
+    spec: str | os.PathLike[str],
+    weights: str | os.PathLike[str] | None = None,
+    *,
+    classes: Sequence[str] | None = None,
+    preprocessing: Preprocessing | Mapping[str, Any] | None = None,
+) -> Classifier:
+    """Load a classifier, in eval mode.
+
+    Args:
+        spec: timm:NAME, torchvision:NAME, hf:NAME, builtin:NAME, file.py:function, or a file from train or export.
+        weights: A safetensors file or a state dict, in place of the published weights. The head takes its size.
+        classes: The names of the classes, in place of those that the weights bring.
+        preprocessing: Fields of `Preprocessing`, in place of those that the weights bring.
+    """
+    return _named(_load(str(spec), weights, preprocessing, None), classes)
+
+
+def model_to_train(
+    spec: str | os.PathLike[str],
+    weights: str | os.PathLike[str] | None,
+    num_classes: int,
+    *,
+    preprocessing: Preprocessing | Mapping[str, Any] | None = None,
+    pretrained: bool = True,
+    seed: int = 0,
+) -> Classifier:
+    """As `load_model`, with a new head if the old one has another size. Built-in models need no weights here."""
+    return _load(str(spec), weights, preprocessing, num_classes, pretrained, seed)
+
+
+def _load(
+    spec: str,
+    weights: str | os.PathLike[str] | None,
+    changes: Preprocessing | Mapping[str, Any] | None,
+    new_head: int | None,
+    pretrained: bool = True,
+    seed: int = 0,
+) -> Classifier:
+    spec = spec.strip()
+    self_describing = Path(spec).suffix.lower() == ".safetensors"
+    if self_describing and weights is not None:
+        raise DriftwiseError(f"{spec} holds weights already. Leave out --weights, or name an architecture: {_FORMS}.")
+    path = Path(spec if self_describing else weights or "").expanduser()
+    tensors, metadata = read_checkpoint(path) if self_describing or weights is not None else (None, {})
+    card = read_card(metadata, path)
+    spec = _recorded_spec(card, path) if self_describing else spec
+    with seeded(seed):
+        blueprint = _blueprint(spec)
+        if tensors is not None:
+            module = _with_weights(blueprint, tensors, card, path, spec)
+        elif blueprint.needs_weights and new_head is None:
+            raise DriftwiseError(f"{spec} is an architecture without weights. Give them with --weights, or train it.")
+        else:
+            module = blueprint.pretrained() if blueprint.pretrained and pretrained else blueprint.build(new_head)
+        brought = card.preprocessing if card else blueprint.preprocessing
+        preprocessing = _preprocessing(module, brought, changes, quiet=new_head is not None)
+        count = _count_outputs(module, preprocessing)
+        if new_head is not None and count != new_head and (count, new_head) != (1, 2):
+            module = _with_new_head(blueprint.build(new_head), module)
+            if (count := _count_outputs(module, preprocessing)) != new_head:
+                raise DriftwiseError(
+                    f"{spec} has {count} outputs, and the data {new_head} classes. Give the function an argument "
+                    "num_classes, or name all the model's classes with --classes."
+                )
+    names = card.classes if card else blueprint.classes
+    return Classifier(
+        module.eval(), preprocessing, names if names and len(names) == max(count, 2) else None, count, spec
+    )
+
+
+def _named(classifier: Classifier, classes: Sequence[str] | None) -> Classifier:
+    if not classes:
+        return classifier
+    if len(classes) != (count := max(classifier.num_classes, 2)):
+        raise DriftwiseError(
+            f"The model has {count} classes, but {len(classes)} names are given: {listing(classes, 8)}. "
+            "Name every class, in the order of the model's outputs."
+        )
+    return replace(classifier, classes=tuple(classes))
+
+
+def _blueprint(spec: str) -> Blueprint:
+    library, _, name = spec.partition(":")
+    if library.lower() in _LIBRARIES and name.strip():
+        return _LIBRARIES[library.lower()](name.strip())
+    if spec.rpartition(":")[0].lower().endswith(".py"):
+        return from_file(spec)
+    if Path(spec).suffix.lower() in (".pt", ".pth", ".ckpt", ".bin", ".tar"):
+        raise DriftwiseError(
+            f"{spec} does not say what network it is for. Pass it as --weights, and name one: {_FORMS}."
+        )
+    raise DriftwiseError(f"'{spec}' names no model. Write {_FORMS}, or give a .safetensors file from train or export.")
+
+
+def _recorded_spec(card: Card | None, path: Path) -> str:
+    if card is None:
+        raise DriftwiseError(
+            f"{path} does not say what network it is for. Pass it as --weights, and name one: {_FORMS}."
+        )
+    # A file of weights must not get to choose which code is run.
+    if card.spec.partition(":")[0].lower() not in _LIBRARIES:
+        raise DriftwiseError(
+            f"{path} is for a network in a Python file, which is run only if you name it: "
+            f"--model {card.spec} --weights {path}"
+        )
+    return card.spec
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """New layers and dropout come out the same every time, and torch's global generators stay as they were."""
+    gpus = [device] if device is not None and device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus, device_type="cuda"):
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            with torch.cuda.device(gpu):
+                torch.cuda.manual_seed(seed)
+        yield
+
+
+def _with_weights(
+    blueprint: Blueprint, tensors: Mapping[str, Tensor], card: Card | None, path: Path, spec: str
+) -> nn.Module:
+    module = blueprint.build(card.num_classes if card else None)
+    tensors = {
+        key: value for key, value in match_keys(tensors, module, path).items() if key not in blueprint.spare_keys
+    }
+    if (count := saved_class_count(tensors, module)) is not None:
+        module = blueprint.build(count)
+    load_weights(module, tensors, f"The weights {path} do not fit {spec}")
+    return module
+
+
+def _with_new_head(fresh: nn.Module, trained: nn.Module) -> nn.Module:
+    own = fresh.state_dict()
+    body = {key: value for key, value in trained.state_dict().items() if key in own and value.shape == own[key].shape}
+    fresh.load_state_dict(body, strict=False)
+    return fresh
+
+
+def _preprocessing(
+    module: nn.Module, brought: Preprocessing | None, changes: Preprocessing | Mapping[str, Any] | None, quiet: bool
+) -> Preprocessing:
+    if isinstance(changes, Preprocessing):
+        return changes
+    given = {name: value for name, value in (changes or {}).items() if value is not None}
+    if unknown := given.keys() - (known := asdict(Preprocessing())).keys():
+        raise DriftwiseError(f"Preprocessing has no setting '{listing(unknown)}'. Choose from: {listing(known)}.")
+    if brought is None and hasattr(module, "pretrained_cfg"):
+        brought = timm_preprocessing(getattr(module, "pretrained_cfg"))  # noqa: B009
+    if brought is None:
+        if not quiet and not given.keys() & {"mean", "std"}:
+            message = "The model brings no preprocessing, so it gets images in [0, 1]. If it was trained on normalised "
+            warnings.warn(message + "ones, give --mean and --std.", DriftwiseWarning, stacklevel=4)
+        first = next((layer for layer in module.modules() if isinstance(layer, nn.Conv2d)), None)
+        brought = Preprocessing(channels=1 if first is not None and first.in_channels == 1 else 3)
+    if brought.size and brought.resize and "resize" not in given and given.keys() & {"size", "crop_fraction"}:
+        # A resize in pixels would no longer suit the size, so keep its proportion.
+        brought = replace(brought, resize=None, crop_fraction=brought.size[0] / brought.resize[0])
+    return replace(brought, **given)
+
+
+@torch.no_grad()
+def _count_outputs(module: nn.Module, preprocessing: Preprocessing) -> int:
+    like = next((weight for weight in module.parameters() if weight.is_floating_point()), torch.zeros(()))
+
+    def run(size: tuple[int, int]) -> int:
+        blank = torch.zeros(1, preprocessing.channels, *size, dtype=like.dtype, device=like.device)
+        return logits_of(module.eval()(blank)).shape[1]
+
+    failures = (RuntimeError, ValueError, AssertionError, IndexError, TypeError)
+    if preprocessing.size is not None:
+        try:
+            return run(preprocessing.size)
+        except DriftwiseError:
+            raise
+        except failures as error:
+            raise DriftwiseError(
+                f"The model fails on images of {'×'.join(map(str, (preprocessing.channels, *preprocessing.size)))} "
+                f"({next(iter(str(error).splitlines()), '')}). Give the --size and --channels that it was trained on."
+            ) from error
+    with suppress(*failures):
+        return run((64, 64))
+    # It takes one size only, which the data will show.
+    for layer in reversed(list(module.modules())):
+        if isinstance(layer, nn.Linear):
+            return layer.out_features
+    raise DriftwiseError("Cannot tell how many classes the model has. Give its input size with --size.")
