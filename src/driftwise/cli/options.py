@@ -1,7 +1,8 @@
 """Flags that several commands share."""
 
+import re
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from cyclopts import Group, Parameter
 
@@ -9,8 +10,8 @@ from driftwise.errors import DriftwiseError
 from driftwise.evaluation.spec import DataSpec, ModelSpec
 
 _MODEL = Group("Model", sort_key=1)
-_PREPROCESSING = Group("Preprocessing (by default, what the weights bring)", sort_key=4)
-_DATA = Group("Data", sort_key=2)
+_PREPROCESSING = Group("Preprocessing (by default, what the weights bring)", sort_key=9)
+DATA = Group("Data", sort_key=2)
 
 
 def names(text: str | None) -> tuple[str, ...]:
@@ -42,26 +43,48 @@ class ModelOptions:
     std: Annotated[str | None, Parameter(group=_PREPROCESSING)] = None
     """What images are then divided by."""
 
+    resize_mode: Annotated[Literal["center", "squash", "border"] | None, Parameter(group=_PREPROCESSING)] = None
+    """Fit the shorter side and crop the centre, squash both sides, or fit the longer side and pad."""
+    crop_fraction: Annotated[float | None, Parameter(group=_PREPROCESSING)] = None
+    """The share of the resized image that the crop keeps, such as 0.875."""
+    interpolation: Annotated[str | None, Parameter(group=_PREPROCESSING)] = None
+    """bilinear, bicubic, nearest, box, hamming or lanczos."""
+    channels: Annotated[int | None, Parameter(group=_PREPROCESSING)] = None
+    """1 for a model of grey images, or 3."""
+
     def spec(self) -> ModelSpec:
         given = {
-            "size": numbers("--size", self.size and self.size.lower().replace("x", ","), int),
+            "size": numbers("--size", self.size and re.sub("[xX×]", ",", self.size), int),
             "mean": numbers("--mean", self.mean),
             "std": numbers("--std", self.std),
+            "mode": self.resize_mode,
+            "crop_fraction": self.crop_fraction,
+            "interpolation": self.interpolation,
+            "channels": self.channels,
         }
         preprocessing = {name: value for name, value in given.items() if value not in (None, ())}
-        return ModelSpec(
-            name=self.model, weights=self.weights, classes=names(self.classes) or None, preprocessing=preprocessing
-        )
+        return ModelSpec(name=self.model, weights=self.weights, classes=self.classes, preprocessing=preprocessing)
 
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class DataOptions:
-    data: Annotated[str, Parameter(group=_DATA)]
+    data: Annotated[str, Parameter(group=DATA)]
     """Labelled images: class folders, domain/class folders, a CSV manifest, .npz, a COCO file or a benchmark."""
-    domains: Annotated[str | None, Parameter(group=_DATA)] = None
+    domains: Annotated[str | None, Parameter(group=DATA)] = None
     """The domains to use, in this order, separated by commas."""
+    domain_field: Annotated[str | None, Parameter(group=DATA)] = None
+    """The field of a COCO file's images that names their domain."""
+    severity: Annotated[int | None, Parameter(group=DATA)] = None
+    """Of CIFAR-10-C, CIFAR-100-C or ImageNet-C: 1 to 5, and 5 unless given."""
+    subset: Annotated[bool, Parameter(group=DATA, show_default=False)] = False
+    """Of ImageNet-C, use only RobustBench's 5,000 images."""
+    subset_list: Annotated[str | None, Parameter(group=DATA)] = None
+    """The list of those images, if it is not to be downloaded."""
 
     def spec(self, **more: Any) -> DataSpec:
         """`more` are the other fields of `DataSpec`."""
-        return DataSpec(path=self.data, domains=names(self.domains), **more)
+        subset = self.subset_list or self.subset or None
+        given = {"domain_field": self.domain_field, "severity": self.severity, "subset": subset}
+        options = {name: value for name, value in given.items() if value is not None}
+        return DataSpec(path=self.data, domains=names(self.domains), options=options, **more)

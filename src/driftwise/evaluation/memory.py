@@ -4,6 +4,8 @@ import ctypes
 import gc
 import platform
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Self
 
 import psutil
@@ -19,6 +21,7 @@ class PeakMemory:
         self._device = device
         self._process = psutil.Process()
         self._peak = 0
+        self._sampling = threading.Lock()
         self._done = threading.Event()
         self._sampler = threading.Thread(target=self._sample, daemon=True)
 
@@ -43,6 +46,13 @@ class PeakMemory:
     def __exit__(self, *_: object) -> None:
         self._done.set()
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leave out of the process's peak what the block takes for a moment."""
+        with self._sampling:
+            yield
+
     def _sample(self) -> None:
         while not self._done.wait(_SAMPLING_SECONDS):
-            self._peak = self.bytes
+            with self._sampling:
+                self._peak = self.bytes

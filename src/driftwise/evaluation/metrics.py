@@ -1,5 +1,6 @@
 """Metrics, added up piece by piece so that a stream of any length fits in memory. All are in percent or points."""
 
+import math
 import statistics
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
@@ -67,6 +68,7 @@ class Scores:
 
     columns: dict[Column, Tally]
     """In stream order."""
+    night: tuple[str, ...] = ()
 
     @property
     def domains(self) -> dict[str, Tally]:
@@ -119,7 +121,7 @@ class Scores:
     def day_and_night(self, night: Collection[str] = ()) -> tuple[float, float] | None:
         """Pooled accuracy outside and inside the `night` domains, or None unless there are both kinds."""
         domains = set(self.domains)
-        dark = domains & set(night) if night else {name for name in domains if "night" in name.lower()}
+        dark = domains & set(night or self.night)
         return (self.pooled(domains - dark).accuracy, self.pooled(dark).accuracy) if dark and dark != domains else None
 
 
@@ -138,6 +140,12 @@ class Spread(NamedTuple):
 def spread(values: Iterable[float]) -> Spread:
     listed = list(values)
     return Spread(statistics.fmean(listed), statistics.stdev(listed) if len(listed) > 1 else None)
+
+
+def paired_error(ours: NDArray[np.bool_], theirs: NDArray[np.bool_]) -> float:
+    """The standard error, in points, of the difference in accuracy between two sets of answers to the same images."""
+    wins, losses, count = np.count_nonzero(ours & ~theirs), np.count_nonzero(theirs & ~ours), len(ours)
+    return 100 * math.sqrt(wins + losses - (wins - losses) ** 2 / count) / count
 
 
 def windowed(sums: Sequence[float] | NDArray, counts: Sequence[float] | NDArray, window: int) -> NDArray[np.float64]:

@@ -23,9 +23,11 @@ FORMAT_VERSION = 1
 RUN_FILE = "run.json"
 PREDICTIONS_FILE = "predictions.parquet"
 PROTOCOL_FILE = "protocol.json"
+DERIVED_FILES = REPORT_FILE, SUMMARY_FILE, OVERALL_FILE = "report.html", "summary.csv", "overall.csv"
 SAMPLES_FOLDER = "samples"
 HEALTH = ("drift", "strength", "collapse", "rollbacks")
 ROWS_AT_ONCE = 8192
+_RUN_KEYS = ("run", "inputs", "settings", "classes", "domains", "night", "stream", "steps", "peak_memory_bytes")
 
 SCHEMA = pa.schema(
     [
@@ -53,7 +55,7 @@ SCHEMA = pa.schema(
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     with atomic_write(path) as temporary:
-        text = json.dumps({"format": FORMAT_VERSION, **content}, indent=1, ensure_ascii=False, default=str)
+        text = json.dumps({"format": FORMAT_VERSION, **content}, indent=1, default=str)
         temporary.write_text(text + "\n", encoding="utf-8")
 
 
@@ -95,7 +97,7 @@ class RunResult:
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder)
-        self.info = read_json(self.folder / RUN_FILE, "run", "inputs", "classes", "peak_memory_bytes")
+        self.info = read_json(self.folder / RUN_FILE, *_RUN_KEYS)
         """All of run.json: settings with their defaults, hashes, the stream, versions, notes."""
         self.run = Run.from_dict(self.info["run"])
         self.classes: list[str] | None = self.info["classes"]
@@ -110,12 +112,12 @@ class RunResult:
         columns: dict[Column, Tally] = {}
         for piece in self._pieces(["domain", "epoch", "probe", "label", "prediction", "confidence"]):
             lists = [(name, "list") for name in ("label", "prediction", "confidence")]
-            table = pa.table(piece).append_column("row", [np.arange(len(piece))])
-            groups = table.group_by(Column._fields, use_threads=False).aggregate([*lists, ("row", "min")])
-            for group in groups.sort_by("row_min").to_pylist():
+            for group in pa.table(piece).group_by(Column._fields, use_threads=False).aggregate(lists).to_pylist():
                 tally = columns.setdefault(Column(*(group[name] for name in Column._fields)), Tally())
                 tally.add(group["label_list"], group["prediction_list"], group["confidence_list"])
-        return Scores(columns)
+        place = {name: place for place, name in enumerate(self.info["domains"])}
+        ordered = sorted(columns, key=lambda column: (column.epoch, column.probe, place.get(column.domain, 0)))
+        return Scores({column: columns[column] for column in ordered}, tuple(self.info["night"]))
 
     @cached_property
     def steps(self) -> Steps:
@@ -124,7 +126,7 @@ class RunResult:
         monitored = self.run.monitor or self.run.guard
         values = {name: np.zeros(count, np.float32) for name in ("seconds", *(HEALTH if monitored else ()))}
         for piece in self._pieces(["step", "probe", "label", "prediction", *values]):
-            column = {name: piece[name].to_numpy(zero_copy_only=False) for name in piece.schema.names}
+            column = _arrays(piece)
             np.add.at(images, column["step"], 1)
             np.add.at(right, column["step"], column["label"] == column["prediction"])
             for name, by_step in {"probe": probe, **values}.items():
@@ -134,6 +136,11 @@ class RunResult:
         starts = np.cumsum([0, *(segment["images"] for segment in segments)])
         borders = [(int(start), segment["name"]) for start, segment in zip(starts, segments, strict=False)]
         return Steps(images[~probe], right[~probe], values.pop("seconds"), values, borders)
+
+    def correct(self) -> NDArray[np.bool_]:
+        """For each target image in stream order, whether the answer was right."""
+        pieces = (_arrays(piece) for piece in self._pieces(["probe", "label", "prediction"]))
+        return np.concatenate([(piece["label"] == piece["prediction"])[~piece["probe"]] for piece in pieces])
 
     @property
     def step_ms(self) -> float:
@@ -149,6 +156,10 @@ class RunResult:
             raise DriftwiseError(
                 f"{path} is missing or damaged. Restore it, or delete its folder and rerun."
             ) from error
+
+
+def _arrays(piece: pa.RecordBatch) -> dict[str, NDArray[Any]]:
+    return {name: piece[name].to_numpy(zero_copy_only=False) for name in piece.schema.names}
 
 
 def is_finished(folder: str | os.PathLike[str]) -> bool:

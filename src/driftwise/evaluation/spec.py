@@ -21,7 +21,8 @@ class ModelSpec:
 
     name: str
     weights: str | None = None
-    classes: tuple[str, ...] | None = None
+    classes: tuple[str, ...] | str | None = None
+    """The names, or the path of a file that lists them."""
     preprocessing: dict[str, Any] = field(default_factory=dict)
 
 
@@ -45,7 +46,7 @@ class DataSpec:
     limit: int | None = None
     """Keep only the first images of each domain, after ordering."""
     night: tuple[str, ...] = ()
-    """The domains of the night mean. Empty: those with "night" in their names."""
+    """The domains of the night mean. Empty: those that the data marks, or that have "night" in their names."""
     options: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments of `driftwise.data.read`."""
 
@@ -68,13 +69,16 @@ class Run:
     label: str | None = None
     """What tables call the method, to tell apart two settings of one."""
     order: str | None = None
-    """None: the data's own order."""
+    """None: shuffled for the protocols with probes, and else the data's own order."""
     protocol: Protocol = "continual"
     epochs: int = 1
     seed: int = 0
     batch_size: int = 10
     device: str = "cpu"
+    """A torch device, or "auto" for CUDA where there is one."""
+    features: str | None = None
     fast: bool = False
+    graph: bool = False
     guard: bool = False
     monitor: bool = False
     keep_probabilities: bool = False

@@ -1,0 +1,160 @@
+"""The report's charts, as SVG."""
+
+import io
+import itertools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+from numpy.typing import NDArray
+
+from driftwise.evaluation.results import Steps
+from driftwise.reports.summary import MethodSummary, Summary
+
+_FROZEN_COLOUR = "#4b5563"
+_COLOURS = ("#0b6bcb", "#e07b00", "#0f9670", "#b5419b", "#7a5ad9", "#c43d2f", "#3fb0d9", "#8f8a12")
+_LINES = ("solid", "dashed", "dotted")
+_MOST_POINTS = 500
+_MOST_NAMED_BORDERS = 32
+_MOST_BORDERS = 120
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "driftwise",
+    "text.parse_math": False,
+    "text.usetex": False,
+    "font.family": "sans-serif",
+    "font.sans-serif": ["Helvetica Neue", "Arial", "Liberation Sans", "DejaVu Sans"],
+    "font.size": 9.5,
+    "axes.edgecolor": "#c9ced6",
+    "axes.labelcolor": "#4b5563",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "xtick.color": "#4b5563",
+    "ytick.color": "#4b5563",
+    "figure.constrained_layout.use": True,
+}
+
+
+def line_styles(summary: Summary) -> dict[str, tuple[str, str]]:
+    """Each method's colour and kind of line."""
+    styles = itertools.cycle((colour, line) for line in _LINES for colour in _COLOURS)
+    return {summary.frozen.name: (_FROZEN_COLOUR, "dashed")} | {method.name: next(styles) for method in summary.adapted}
+
+
+def window_of(summary: Summary) -> int:
+    """In batches: a fiftieth of the stream, but 100 images if the stream has four times as many."""
+    result = summary.frozen.results[0]
+    steps = len(result.steps.images)
+    return max(1, steps // 50, min(100 // result.run.batch_size, steps // 4))
+
+
+def accuracy_chart(summary: Summary) -> bytes:
+    window = window_of(summary)
+    with _figure(1, 3.9) as (figure, (axes,)):
+        # The first points would average too few images to mean much.
+        _curves(axes, summary, summary.methods, lambda steps: steps.accuracy(window), skip=window // 2)
+        axes.set_ylabel("Accuracy (%)")
+        axes.set_ylim(max(axes.get_ylim()[0], -1), min(axes.get_ylim()[1], 101))
+        _mark_stream([axes], summary)
+        return _svg(figure)
+
+
+def monitor_chart(summary: Summary) -> bytes | None:
+    monitored = [method for method in summary.methods if all(result.steps.health for result in method.results)]
+    if not monitored:
+        return None
+    with _figure(3, 5.6) as (figure, panels):
+        for axes, name in zip(panels, ("drift", "strength", "collapse"), strict=True):
+            # Drift belongs to the input, so one curve shows it.
+            methods = monitored[:1] if name == "drift" else [each for each in monitored if each is not summary.frozen]
+            _curves(axes, summary, methods, lambda steps, name=name: steps.health[name])  # type: ignore[misc]
+            axes.set_ylabel(name.capitalize())
+            top = max(axes.get_ylim()[1], {"drift": 0.05, "strength": 0.2, "collapse": 0.2}[name])
+            axes.set_ylim(-0.03 * top, top)
+        styles = line_styles(summary)
+        for method in monitored:
+            steps = method.results[0].steps
+            rolled_back = steps.positions[np.diff(steps.health["rollbacks"], prepend=0) > 0][:_MOST_POINTS]
+            height = np.full(len(rolled_back), 0.94 * panels[2].get_ylim()[1])
+            panels[2].plot(rolled_back, height, "v", color=styles[method.name][0], markersize=5)
+        _mark_stream(panels, summary)
+        return _svg(figure)
+
+
+def epochs_chart(summary: Summary) -> bytes | None:
+    epochs = np.arange(summary.frozen.results[0].run.epochs + 1)
+    if len(epochs) < 3:
+        return None
+    with _figure(2, 4.8) as (figure, (targets, source)):
+        for method, (colour, line) in zip(summary.methods, line_styles(summary).values(), strict=True):
+            by_seed = [[each.scores.pooled(epoch=epoch).accuracy for epoch in epochs[1:]] for each in method.results]
+            style: dict[str, Any] = {"color": colour, "linestyle": line, "marker": "o" if len(epochs) < 40 else ""}
+            targets.plot(epochs[1:], np.mean(by_seed, 0), markersize=3, **style)
+            source.plot(epochs, [probe.mean for probe in method.probes], markersize=3, **style)
+        targets.set_ylabel("Target accuracy (%)")
+        source.set(ylabel="Source accuracy (%)", xlabel="Epoch")
+        source.xaxis.set_major_locator(MaxNLocator(integer=True))
+        return _svg(figure)
+
+
+@contextmanager
+def _figure(rows: int, height: float) -> Iterator[tuple[Figure, list[Axes]]]:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        # The browser draws the text, with its own fonts.
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure = Figure(figsize=(10.4, height))
+        panels = list(figure.subplots(rows, sharex=True, squeeze=False)[:, 0])
+        for axes in panels:
+            axes.grid(axis="y", color="#e8ebef", linewidth=0.8)
+        yield figure, panels
+
+
+def _curves(
+    axes: Axes, summary: Summary, methods: Sequence[MethodSummary], values: Callable[[Steps], NDArray], skip: int = 0
+) -> None:
+    """One curve for each method: the mean of its seeds."""
+    styles, positions = line_styles(summary), summary.frozen.results[0].steps.positions[skip:]
+    grid = positions[np.linspace(0, len(positions) - 1, min(len(positions), _MOST_POINTS)).astype(int)]
+    for method in methods:
+        curve = np.mean([np.interp(grid, each.steps.positions, values(each.steps)) for each in method.results], 0)
+        colour, line = styles[method.name]
+        axes.plot(grid, curve, color=colour, linestyle=line, linewidth=1.6, marker="o" if len(grid) < 4 else "")
+
+
+def _mark_stream(panels: Sequence[Axes], summary: Summary) -> None:
+    """Shade every other domain, and name the domains above the first panel."""
+    borders = summary.frozen.results[0].steps.borders
+    edges = [*(start for start, _ in borders), summary.images]
+    panels[-1].set(xlim=(0, summary.images), xlabel="Images seen")
+    panels[-1].xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 2.5, 5, 10]))
+    panels[-1].xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    if len(borders) <= _MOST_BORDERS:
+        for axes, (start, end) in itertools.product(panels, list(itertools.pairwise(edges))[1::2]):
+            axes.axvspan(start, end, color="#64748b", alpha=0.09, linewidth=0)
+    if len(borders) <= _MOST_NAMED_BORDERS:
+        names = [_shortened(name) for _, name in borders]
+        widths = np.diff(edges) / summary.images
+        slanted = any(len(name) > 125 * width for name, width in zip(names, widths, strict=True))
+        top = panels[0].secondary_xaxis("top")
+        slant: dict[str, Any] = {"rotation": 35, "ha": "left", "rotation_mode": "anchor"} if slanted else {}
+        top.set_xticks([(start + end) / 2 for start, end in itertools.pairwise(edges)], names, **slant)
+        top.tick_params(length=0)
+        top.spines["top"].set_visible(False)
+
+
+def _shortened(name: str) -> str:
+    # XML cannot hold control characters.
+    name = "".join(character if character.isprintable() else " " for character in name)
+    return name if len(name) <= 24 else f"{name[:11]}…{name[-12:]}"
+
+
+def _svg(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="svg", metadata={"Date": None})
+    return buffer.getvalue()
