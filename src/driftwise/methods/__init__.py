@@ -7,6 +7,7 @@ from driftwise.errors import DriftwiseError
 from driftwise.methods.adacontrast import AdaContrast
 from driftwise.methods.alpha_bn import AlphaBN
 from driftwise.methods.artta import ARTTA
+from driftwise.methods.auto import Auto
 from driftwise.methods.bn1 import BN1
 from driftwise.methods.cmf import CMF
 from driftwise.methods.cotta import CoTTA
@@ -34,6 +35,7 @@ __all__ = [
     "TENT",
     "AdaContrast",
     "AlphaBN",
+    "Auto",
     "CoTTA",
     "DeYO",
     "Frozen",
@@ -58,6 +60,7 @@ _CLASSES: tuple[type[Adapter], ...] = (
     DeYO,
     RoTTA,
     AdaContrast,
+    Auto,
 )
 METHODS = {method.name: method for method in _CLASSES}
 

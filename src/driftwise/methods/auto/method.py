@@ -1,0 +1,104 @@
+"""The adapter that puts the parts together."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from driftwise.core import Adapter, Network, captured, settings
+from driftwise.core.probing import Shapes
+from driftwise.core.source import Source
+from driftwise.methods.auto import alignment
+from driftwise.methods.auto.alignment import AlignedBatchNorm, AlignedOutput, Alignment, Pass, has_scale_and_shift
+from driftwise.methods.auto.evidence import ClassMix, Evidence
+from driftwise.methods.auto.label_memory import LabelMemory
+from driftwise.methods.auto.source_groups import Groups
+from driftwise.methods.auto.spectrum import Basis, InputFilter, describe, is_picture
+from driftwise.methods.auto.window import Window, describe_any
+
+_MOST_SOURCE_IMAGES = 2000
+_SOURCE_BATCH = 25
+
+
+class Auto(Adapter):
+    """Undoes as much of a shift as neither chance nor the mix of classes explains. It trains nothing."""
+
+    name = "auto"
+    uses_source = True
+    handles_multilabel = True
+
+    @dataclass(frozen=True, kw_only=True)
+    class Settings(settings.Settings):
+        label_memory: bool = True
+
+    settings: Settings
+
+    def build(self, model: nn.Module) -> Network:
+        self.shared = Pass()
+        self.network = Network(model, partial(AlignedBatchNorm, shared=self.shared, calibrated=self.has_source))
+        self.outputs = nn.ModuleList()
+        for name, layer in self.network.model.named_modules():
+            if self.has_source and has_scale_and_shift(layer):
+                self.outputs.append(output := AlignedOutput(name, layer, self.network.call, self.shared))
+                self.network.patch(output.patched, output.forward)
+        return self.network
+
+    def allocate(self, shapes: Shapes) -> None:
+        example = shapes.zeros(1, *shapes.input)
+        size = (shapes.outputs, 2) if self.network.running.multilabel else (shapes.classes,)
+        self.basis = Basis(example) if is_picture(shapes.input) else None
+        self.filter = InputFilter(shapes) if self.basis and self.has_source else None
+        described = describe(*self.basis.analyse(example)[::2]) if self.basis else describe_any(example)
+        self.window = Window(described.shape[1], shapes)
+        self.mix = ClassMix(size, shapes)
+        self.memory = LabelMemory(size, shapes) if self.settings.label_memory else None
+
+    @torch.no_grad()
+    def prepare(self, source: Source) -> None:
+        groups = Groups(source.labelled_rows()[1])
+        rows = source.shuffled(_MOST_SOURCE_IMAGES)
+        members, probabilities, colours, powers = [], [], [], []
+        for part in rows.tensor_split(max(len(rows) // _SOURCE_BATCH, 1)):
+            x, labels = source.load(part)
+            members.append(groups.members(labels))
+            self.shared.members = members[-1]
+            probabilities.append(self.network(x).softmax(-1).sum(0))
+            if self.basis:
+                colour, _, power = self._basis_for(x).analyse(x)
+                colours.append(colour)
+                powers.append(power)
+        self.shared.members = None
+        self.mix.source.copy_(torch.stack(probabilities).sum(0) / len(rows))
+        for layer in self._alignments():
+            layer.finish_calibration()
+        if self.filter:
+            self.filter.calibrate(torch.cat(colours), torch.cat(powers), groups, torch.cat(members))
+
+    def _alignments(self) -> list[Alignment]:
+        return [part for part in self.modules() if isinstance(part, Alignment)]
+
+    def _basis_for(self, x: Tensor) -> Basis:
+        return self.basis if self.basis and self.basis.size == x.shape[1:] else Basis(x)
+
+    @captured
+    @torch.no_grad()
+    def step(self, x: Tensor) -> Tensor:
+        if self.basis:
+            basis = self._basis_for(x)
+            colour, waves, power = basis.analyse(x)
+            rate = self.window.advance(describe(colour, power))
+        else:
+            rate = self.window.advance(describe_any(x))
+        evidence = Evidence(rate, self.window.chance, self.mix.sameness())
+        if self.filter:
+            self.filter.observe(colour, power, evidence)
+            x = x + self.filter.change(waves, basis)
+        self.shared.evidence = evidence
+        if not self.has_source and self.network.norms:
+            opened = torch.stack([norm.alignment.strength for norm in self.network.norms]).max()
+            self.shared.slack = alignment._LEAST_SLACK + alignment._STORED_SLACK * (1 - 4 * opened).clamp(min=0)
+        logits = self.network(x)
+        self.shared.evidence = self.shared.slack = None
+        self.mix.observe(logits.softmax(-1), rate, self.window.chance)
+        return self.memory(logits) if self.memory else logits

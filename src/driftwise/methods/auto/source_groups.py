@@ -1,0 +1,28 @@
+"""The source images by class, for measuring how far one class alone moves a statistic."""
+
+import torch
+from torch import Tensor
+
+_MOST_GROUPS = 50
+
+
+class Groups:
+    """All images, and then those of each of the commonest classes.
+
+    A class with one or two images looks as unusual as they do, which errs on the side of caution.
+    """
+
+    def __init__(self, labels: Tensor) -> None:
+        counts = labels.sum(0) if labels.ndim == 2 else labels.bincount()
+        order = counts.argsort(descending=True, stable=True)[:_MOST_GROUPS]
+        self.classes = order[counts[order] > 0]
+
+    def members(self, labels: Tensor) -> Tensor:
+        """(images, groups): whether each image is in each group."""
+        of_class = labels[:, self.classes] > 0 if labels.ndim == 2 else labels[:, None] == self.classes
+        return torch.cat([of_class.new_ones(len(labels), 1), of_class], 1)
+
+    @staticmethod
+    def means(values: Tensor, members: Tensor) -> Tensor:
+        members = members[:, members.any(0)].to(values.dtype)
+        return torch.tensordot((members / members.sum(0)).T, values, 1)

@@ -1,0 +1,136 @@
+"""A filter that gives the input the source's colour and power spectrum, which undoes noise, haze and some blur."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from driftwise.core.probing import Shapes
+from driftwise.methods.auto.evidence import Evidence, unexplained_share
+from driftwise.methods.auto.source_groups import Groups
+
+BANDS = 10
+_COARSE = slice(1, 4)
+_LARGEST_GAIN = 8.0
+_RESTORED = 0.5
+# Of the source's whole power. It keeps empty bands, such as the colours of grey images, from counting.
+_FLOOR = 1e-6
+
+
+def is_picture(size: tuple[int, ...]) -> bool:
+    return len(size) == 3 and size[0] <= 4 and min(size[1:]) >= 8
+
+
+def _cosines(size: int, like: Tensor) -> Tensor:
+    """The orthonormal DCT-II matrix. Unlike Fourier's, it does not wrap one edge of an image onto the other."""
+    index = torch.arange(size, dtype=like.dtype, device=like.device)
+    waves = torch.cos(math.pi / size * index[:, None] * (index + 0.5))
+    return waves / waves.norm(dim=1, keepdim=True)
+
+
+def _bands(size: int, like: Tensor) -> Tensor:
+    """(frequencies, bands): each frequency's shares in overlapping bands, which are narrower at low frequencies."""
+    place = torch.linspace(0, 1, size, dtype=like.dtype, device=like.device) ** (2 / 3) * (BANDS - 1)
+    distance = place[:, None] - torch.arange(BANDS, dtype=like.dtype, device=like.device)
+    return (-4 * distance.square()).clamp(min=-60).softmax(1)
+
+
+class Basis(nn.Module):
+    """Takes pictures of one size to frequencies and back. Over the channels, it parts brightness from colour."""
+
+    def __init__(self, like: Tensor) -> None:
+        super().__init__()
+        self.size = channels, height, width = like.shape[1:]
+        self.colours = nn.Buffer(_cosines(channels, like), persistent=False)
+        self.rows = nn.Buffer(_cosines(height, like), persistent=False)
+        self.columns = nn.Buffer(_cosines(width, like), persistent=False)
+        self.row_bands = nn.Buffer(_bands(height, like), persistent=False)
+        self.column_bands = nn.Buffer(_bands(width, like), persistent=False)
+
+    def analyse(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each image's mean colour (C), its waves about that mean (C, H, W), and their power (C, bands, bands)."""
+        mixed = (self.colours @ x.flatten(2)).view(x.shape)
+        colour = mixed.mean((2, 3))
+        waves = self.rows @ (mixed - colour[..., None, None]) @ self.columns.T
+        rows, columns = (bands / bands.sum(0) for bands in (self.row_bands, self.column_bands))
+        return colour, waves, rows.T @ waves.square() @ columns
+
+    def per_frequency(self, per_band: Tensor) -> Tensor:
+        return self.row_bands @ per_band @ self.column_bands.T
+
+    def synthesise(self, colour: Tensor, waves: Tensor) -> Tensor:
+        mixed = self.rows.T @ waves @ self.columns + colour[..., None, None]
+        return (self.colours.T @ mixed.flatten(2)).view(waves.shape)
+
+
+def describe(colour: Tensor, power: Tensor) -> Tensor:
+    """A few nearly independent numbers for each image: its colour, its contrast and its spectrum's slopes."""
+    logs = (power + 1e-5).log()
+    across, down = logs[:, :, 1:, :5].mean(3), logs[:, :, :5, 1:].mean(2)
+    rings = torch.stack([across, down, logs.diagonal(dim1=2, dim2=3)[..., 1:]]).mean(0)
+    return torch.cat([colour[..., None], rings[..., :1], rings.diff(dim=2)], 2).flatten(1)
+
+
+class Matched(nn.Module):
+    """A pooled statistic, its source value, and how far one source image and one source class lie from that."""
+
+    def __init__(self, shapes: Shapes, *size: int) -> None:
+        super().__init__()
+        self.pooled = nn.Buffer(shapes.zeros(*size))
+        self.source = nn.Buffer(shapes.zeros(*size))
+        self.by_image = nn.Buffer(shapes.zeros(*size))
+        self.by_class = nn.Buffer(shapes.zeros(*size))
+
+    def shift(self, difference: Tensor, evidence: Evidence) -> Tensor:
+        """The part of `difference` to undo: none unless it stands out as a whole, and never what a class could do."""
+        squared = difference.square()
+        whole = unexplained_share(squared.mean(), evidence.explained(self.by_image.mean(), self.by_class.mean()))
+        each = unexplained_share(squared, _BAND_CLASS * evidence.sameness * self.by_class)
+        return difference * each * whole * (2 - whole)
+
+
+_BAND_CLASS = 1.0
+
+
+class InputFilter(nn.Module):
+    def __init__(self, shapes: Shapes) -> None:
+        super().__init__()
+        channels = shapes.input[0]
+        self.colour = Matched(shapes, channels)
+        self.power = Matched(shapes, channels, BANDS, BANDS)
+        self.floor = nn.Buffer(shapes.zeros())
+        self.offset = nn.Buffer(shapes.zeros(channels))
+        self.log_gain = nn.Buffer(shapes.zeros(channels, BANDS, BANDS))
+
+    def calibrate(self, colour: Tensor, power: Tensor, groups: Groups, members: Tensor) -> None:
+        """From each source image's colour and power, and the groups that it is in."""
+        self.colour.source.copy_(colour.mean(0))
+        self.colour.by_image.copy_(colour.var(0, correction=0))
+        self.colour.by_class.copy_((groups.means(colour, members) - self.colour.source).square().amax(0))
+        self.floor.copy_(_FLOOR * power.mean() + 1e-12)
+        power = power + self.floor
+        self.power.source.copy_(power.mean(0))
+        self.power.by_image.copy_((power / self.power.source).var(0, correction=0) / 4)
+        self.power.by_class.copy_(self._log_amplitude(groups.means(power, members)).square().amax(0))
+
+    def _log_amplitude(self, power: Tensor) -> Tensor:
+        return (power / self.power.source).log() / 2
+
+    def observe(self, colour: Tensor, power: Tensor, evidence: Evidence) -> None:
+        self.colour.pooled.lerp_(colour.mean(0), evidence.rate)
+        self.power.pooled.lerp_(power.mean(0) + self.floor, evidence.rate)
+        self.offset.copy_(-self.colour.shift(self.colour.pooled - self.colour.source, evidence))
+        excess = self.power.shift(self._log_amplitude(self.power.pooled), evidence)
+        # A change of contrast moves all bands alike, and is simply undone.
+        contrast = (-excess[0, _COARSE, _COARSE].mean()).clamp(min=0)
+        # Added power is taken for noise, and gets Wiener's gain: the ratio of the powers, not of the amplitudes.
+        log_gain = torch.where(excess > 0, -2 * excess, -excess)
+        # Missing detail may be lost, not just faint: restore half of it in brightness, and none in colour.
+        restored = (log_gain - contrast).clamp(min=0)
+        log_gain = log_gain - restored
+        log_gain[0] += _RESTORED * restored[0]
+        self.log_gain.copy_(log_gain.clamp(max=math.log(_LARGEST_GAIN)))
+
+    def change(self, waves: Tensor, basis: Basis) -> Tensor:
+        """What to add to the images: exactly zero while there is no shift."""
+        return basis.synthesise(self.offset, waves * basis.per_frequency(self.log_gain).expm1())
