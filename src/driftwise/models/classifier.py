@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shlex
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -79,6 +80,16 @@ class Card:
     num_classes: int
     classes: tuple[str, ...] | None
     preprocessing: Preprocessing
+
+
+def names_own_code(spec: str) -> bool:
+    return spec.rpartition(":")[0].lower().endswith(".py")
+
+
+def model_flags(spec: str, saved: Path) -> str:
+    """How a command names a saved model."""
+    flags = ["--model", spec, "--weights"] if names_own_code(spec) else ["--model"]
+    return shlex.join([*flags, str(saved)])
 
 
 def read_card(metadata: Mapping[str, str], path: Path) -> Card | None:

@@ -18,7 +18,7 @@ from driftwise.errors import DriftwiseError, DriftwiseWarning
 from driftwise.models.blueprint import Blueprint
 from driftwise.models.builtin import from_builtin
 from driftwise.models.checkpoints import load_weights, match_keys, read_checkpoint, saved_class_count
-from driftwise.models.classifier import Card, Classifier, read_card
+from driftwise.models.classifier import Card, Classifier, model_flags, names_own_code, read_card
 from driftwise.models.huggingface import from_transformers
 from driftwise.models.own_code import from_file
 from driftwise.models.zoos import from_timm, from_torchvision, timm_preprocessing
@@ -113,7 +113,7 @@ def _blueprint(spec: str) -> Blueprint:
     library, _, name = spec.partition(":")
     if library.lower() in _LIBRARIES and name.strip():
         return _LIBRARIES[library.lower()](name.strip())
-    if spec.rpartition(":")[0].lower().endswith(".py"):
+    if names_own_code(spec):
         return from_file(spec)
     if Path(spec).suffix.lower() in (".pt", ".pth", ".ckpt", ".bin", ".tar"):
         raise DriftwiseError(
@@ -131,7 +131,7 @@ def _recorded_spec(card: Card | None, path: Path) -> str:
     if card.spec.partition(":")[0].lower() not in _LIBRARIES:
         raise DriftwiseError(
             f"{path} is for a network in a Python file, which is run only if you name it: "
-            f"--model {card.spec} --weights {path}"
+            f"{model_flags(card.spec, path)}"
         )
     return card.spec
 

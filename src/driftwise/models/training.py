@@ -14,6 +14,8 @@ from driftwise.core.execution import has_bfloat16
 from driftwise.core.outputs import logits_of
 from driftwise.core.state import State, restore, snapshot, state_of
 from driftwise.data import Batch, Data, Domain, Preprocessing
+from driftwise.data.domain import join
+from driftwise.data.text import listing
 from driftwise.errors import DriftwiseError
 from driftwise.models.classifier import Classifier
 from driftwise.models.loading import model_to_train, seeded
@@ -62,7 +64,7 @@ def train(
 
     The model is named as for `load_model`, and starts from its published weights unless `pretrained` is False.
     `classes` sets the order of the outputs. `fast` computes in bfloat16 where the hardware has it. `on_step` is
-    given the number of batches done, and their total.
+    given the number of images done, and their total.
     """
     recipe = make_recipe(recipe) if isinstance(recipe, str) else recipe
     if not 0 <= seed < 2**32:
@@ -80,6 +82,19 @@ def train(
     model.module.zero_grad()
     model.module.cpu().eval()
     return Trained(model, epochs, kept)
+
+
+def training_data(data: Data, domains: Sequence[str] = ()) -> Data:
+    """`data` with the domains so named as its source. A benchmark's targets are trained on only if they are named."""
+    if domains:
+        parts = data.named(domains)
+        return replace(data, source=join(parts), validation=data.validation if parts == (data.source,) else None)
+    if data.source is not None or (len(data.domains) == 1 and not data.benchmark):
+        return data
+    names = listing(domain.name for domain in data.domains)
+    if data.benchmark:
+        raise DriftwiseError(f"This {data.benchmark} has no source data. Name it with --domains, from: {names}.")
+    return data.noting(f"Training on all the domains together: {names}. Choose among them with --domains.")
 
 
 def _split(data: Data, recipe: Recipe, seed: int) -> tuple[Domain, Domain | None]:
@@ -120,7 +135,8 @@ class _Trainer:
             for step, batch in zip(range(self.steps), batches, strict=False):
                 totals += self._learn(batch)
                 if on_step:
-                    on_step(number * self.steps + step + 1, self.recipe.epochs * self.steps)
+                    done = len(self.images) * (number * self.steps + step + 1) // self.steps
+                    on_step(done, len(self.images) * self.recipe.epochs)
             epoch = Epoch(number + 1, *_means(totals), *(self._validate(validation) if validation else ()))
             if not math.isfinite(epoch.loss):
                 raise DriftwiseError(f"The loss became {epoch.loss} in epoch {epoch.number}. Lower the rate with --lr.")
