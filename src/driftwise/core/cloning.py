@@ -16,7 +16,7 @@ def unwrap(model: nn.Module) -> nn.Module:
     """The model inside torch.compile, DataParallel or DistributedDataParallel."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrap(model.module)
-    compiled_from = model._modules.get("_orig_mod")
+    compiled_from = dict(model.named_children()).get("_orig_mod")
     return model if compiled_from is None else unwrap(compiled_from)
 
 
