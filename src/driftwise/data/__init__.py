@@ -1,6 +1,6 @@
 """Readers give domains, and orders compose domains into streams."""
 
-from driftwise.data.classes import read_class_names
+from driftwise.data.class_files import read_class_names
 from driftwise.data.collection import Data
 from driftwise.data.corruptions import CORRUPTIONS
 from driftwise.data.domain import Domain

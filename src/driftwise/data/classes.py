@@ -1,19 +1,14 @@
 """Matching the data's class names to a model's outputs."""
 
-import csv
-import json
-import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
-from pathlib import Path
 
-from driftwise.data.text import is_number, listing, name_key, read_text, split_names
+from driftwise.data.text import is_number, listing, name_key
 from driftwise.errors import DriftwiseError
 
 _REMEDY = "Give the model's class names, in the order of its outputs, with --classes."
-_HEADINGS = {"class", "classes", "class name", "class names", "label", "labels", "name", "names", "category"}
 
 
 @cache
@@ -74,14 +69,17 @@ def _by_name(names: Sequence[str], model_names: Sequence[str] | None, count: int
     exact = _index([[name] for name in own], keyed=False)
     if all(name in exact for name in names):
         return {name: exact[name] for name in names}
-    tiers = [_index([[name] for name in own]), _index([name.split(",") for name in own])]
+    whole, synonyms = [_index([[name] for name in own])], [_index([name.split(",") for name in own])]
     if count == 1000:
         imagenet = [[wnid, words, *words.split(",")] for wnid, words in imagenet_classes().items()]
         known = _index(imagenet)
         # Libraries word a few of ImageNet's names differently, so most of them agreeing is enough.
-        if not own or sum(index in known.get(name_key(name), ()) for index, name in enumerate(own)) > 500:
-            tiers += [_index([aliases[:3] for aliases in imagenet]), known]
-            tiers.insert(1, tiers.pop(2))  # A class's first name counts for more than another's synonym.
+        agreeing = sum(index in known.get(name_key(name.split(",")[0]), ()) for index, name in enumerate(own))
+        if not own or agreeing > 500:
+            # A class's id and first name count for more than another's synonym.
+            whole.append(_index([aliases[:3] for aliases in imagenet]))
+            synonyms.append(known)
+    tiers = whole + synonyms
     return {
         name: exact.get(name) or next((tier[name_key(name)] for tier in tiers if name_key(name) in tier), [])
         for name in names
@@ -94,58 +92,3 @@ def _index(aliases: Sequence[Sequence[str]], keyed: bool = True) -> dict[str, li
         for name in set(map(name_key, names) if keyed else names):
             outputs[name].append(output)
     return dict(outputs)
-
-
-def read_class_names(given: str | os.PathLike[str] | Sequence[str]) -> tuple[str, ...]:
-    """Class names from a list, from "cat,dog", or from a file: one name a line, numbered lines, or JSON."""
-    if not isinstance(given, str | os.PathLike):
-        return tuple(given)
-    path = Path(given).expanduser()
-    if "," in str(given) and not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on very long text)
-        return tuple(split_names(str(given)))
-    text = read_text(path)
-    names = _json_names(text, path) if path.suffix.lower() == ".json" else _listed_names(text, path)
-    if not names:
-        raise DriftwiseError(f"{path} holds no class names. Write one name a line, in the order of the outputs.")
-    return tuple(names)
-
-
-def _json_names(text: str, path: Path) -> list[str]:
-    try:
-        names = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise DriftwiseError(f"{path} is not valid JSON: {error}. Mend it, or write one name a line.") from error
-    if isinstance(names, dict) and all(isinstance(number, int) for number in names.values()):
-        names = _in_order([(number, name) for name, number in names.items()], path)
-    elif isinstance(names, dict) and all(map(is_number, names)):
-        names = _in_order([(int(number), name) for number, name in names.items()], path)
-    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-        raise DriftwiseError(
-            f'{path} should hold ["cat", "dog"], {{"0": "cat", "1": "dog"}} or {{"cat": 0, "dog": 1}}.'
-        )
-    return [name.strip() for name in names]
-
-
-def _listed_names(text: str, path: Path) -> list[str]:
-    # A spreadsheet leaves separators after the last cell, and quotes around some.
-    lines = [line for raw in text.splitlines() if (line := raw.strip().strip(",;\t").strip()) and line[0] != "#"]
-    if len(lines) == 1:
-        lines = next(csv.reader([re.sub("[;\t]", ",", lines[0])], skipinitialspace=True))
-    numbered = [re.fullmatch(r'"?(\d{1,9})"?\s*[,;:\t ]\s*(\S.*)', line) for line in lines]
-    first = next((row for row, match in enumerate(numbered) if match), len(lines))
-    pairs = [(int(match[1]), _unquoted(match[2])) for match in numbered if match]
-    if len(pairs) > 1 and all(numbered[first:]) and min(pairs)[0] <= 1:
-        return _in_order(pairs, path)
-    names = [_unquoted(line) for line in lines]
-    return names[1:] if names and name_key(names[0]) in _HEADINGS else names
-
-
-def _unquoted(cell: str) -> str:
-    return (cell[1:-1].replace('""', '"') if len(cell) > 1 and cell[0] == cell[-1] == '"' else cell).strip()
-
-
-def _in_order(pairs: list[tuple[int, str]], path: Path) -> list[str]:
-    pairs = sorted(pairs, key=lambda pair: pair[0])
-    if [number for number, _ in pairs] != list(range(len(pairs))):
-        raise DriftwiseError(f"{path} must number its {len(pairs)} classes 0 to {len(pairs) - 1}, each number once.")
-    return [name for _, name in pairs]

@@ -28,14 +28,14 @@ def check_size(width: float, height: float, name: object) -> None:
         )
 
 
-def open_image(file: str | os.PathLike[str] | IO[bytes], name: object = None) -> Image.Image:
+def open_image(file: str | os.PathLike[str] | IO[bytes], name: object = None, upright: bool = True) -> Image.Image:
     """Decode a file as an image viewer would show it."""
     name = name or file
     try:
         with Image.open(Path(file) if isinstance(file, os.PathLike) else file, formats=_FORMATS) as image:
             check_size(*image.size, name)
             image.load()
-            return to_rgb(ImageOps.exif_transpose(image), name)
+            return to_rgb(ImageOps.exif_transpose(image) if upright else image.copy(), name)
     except DriftwiseError:
         raise
     except Image.DecompressionBombError as error:

@@ -6,15 +6,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from driftwise.data.benchmarks import recognise
 from driftwise.data.benchmarks.cifar import is_clean_cifar, read_clean_cifar
 from driftwise.data.collection import Data
-from driftwise.data.readers.arrays import read_arrays
+from driftwise.data.domain import Domain
+from driftwise.data.readers.arrays import has_images, read_arrays
 from driftwise.data.readers.coco import read_coco
 from driftwise.data.readers.common import entries, suffix
 from driftwise.data.readers.datasets import read_datasets
 from driftwise.data.readers.folders import read_folders
-from driftwise.data.readers.manifest import MANIFEST_SUFFIXES, read_manifest
+from driftwise.data.readers.manifest import MANIFEST_SUFFIXES, is_manifest, read_manifest
+from driftwise.data.text import read_text
 from driftwise.errors import DriftwiseError
 
 _LABEL_FILES = ("labels.csv", "manifest.csv", "annotations.json", "_annotations.coco.json")
@@ -51,9 +55,17 @@ def read(
     if unfit := next((name for name in options if name not in takes), None):
         raise DriftwiseError(f"The option {unfit} applies to {_APPLIES_TO[unfit]}, not to this data. Leave it out.")
     try:
-        return reader(**options).select(domains, source_domains)
+        found = reader(**options).select(domains, source_domains)
     except PermissionError as error:
         raise DriftwiseError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from error
+    if found.order == "given" and not found.benchmark and any(map(_sorted_by_class, found.domains)):
+        return found.noting("The images are listed class by class. Unless they arrive so, use the order 'shuffled'.")
+    return found
+
+
+def _sorted_by_class(domain: Domain) -> bool:
+    runs = 1 + np.count_nonzero(np.diff(domain.labels))
+    return 1 < runs == len(np.unique(domain.labels)) <= len(domain) / 10
 
 
 def existing(given: str | os.PathLike[str]) -> Path:
@@ -61,6 +73,13 @@ def existing(given: str | os.PathLike[str]) -> Path:
     if not str(given) or not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on very long text)
         raise DriftwiseError(f"There is no file or folder '{given}'. Check the path; it is relative to {Path.cwd()}.")
     return path
+
+
+def _is_label_file(file: Path) -> bool:
+    """A file of one of the usual names may also be a mere list of the classes."""
+    if file.name.lower() not in _LABEL_FILES:
+        return False
+    return '"bbox"' in read_text(file) if suffix(file.name) == ".json" else is_manifest(file)
 
 
 def _reader(data: Any) -> tuple[Callable[..., Data], tuple[str, ...]]:
@@ -73,12 +92,15 @@ def _reader(data: Any) -> tuple[Callable[..., Data], tuple[str, ...]]:
         return partial(found[0].read, found[1]), found[0].options
     if is_clean_cifar(path):
         return partial(read_clean_cifar, path), ()
-    if label_file := next((file for name in _LABEL_FILES for file in inside if file.name.lower() == name), None):
+    if label_file := next(filter(_is_label_file, inside), None):
         reader, takes = _reader(label_file)
         return lambda **options: reader(**options).noting(f"The labels are taken from {label_file.name}."), takes
     if path.is_dir():
         arrays = [file for file in inside if suffix(file.name) == ".npz"]
-        return partial(read_arrays, arrays) if arrays else partial(read_folders, path), ()
+        # Beside class folders, an .npz file may hold anything.
+        if arrays and (any(map(has_images, arrays)) or not any(file.is_dir() for file in inside)):
+            return partial(read_arrays, arrays), ()
+        return partial(read_folders, path), ()
     if suffix(path.name) == ".json":
         return partial(read_coco, path), ("domain_field",)
     if suffix(path.name) == ".npz":

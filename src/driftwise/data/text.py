@@ -20,9 +20,25 @@ def read_text(path: Path) -> str:
     return text
 
 
+def tidy(name: str) -> str:
+    """In one Unicode form, with plain single spaces."""
+    return " ".join(unicodedata.normalize("NFKC", name).split())
+
+
 def name_key(name: str) -> str:
-    """Equal for names that differ only in letter case, Unicode form, or spaces against _ and -."""
-    return re.sub(r"(?<=\w)-(?=\w)|[\s_]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
+    """Equal for names that differ only in letter case, Unicode form, a final stop, or spaces against _ and -."""
+    key = re.sub(r"(?<=\w)-(?=\w)|[ _]+", " ", tidy(name).casefold()).rstrip(".").strip()
+    return str(int(key)) if is_number(key) else key or name
+
+
+def whole_number(cell: str) -> int | None:
+    """A class number as a spreadsheet may write it: 3, 3.0, 3,00 or 3E+00. Not 1,000, which could be one."""
+    text = tidy(cell).lstrip("'+")
+    if match := re.fullmatch(r"([0-9]{1,6})([.,]00?)?", text):
+        return int(match[1])
+    if re.fullmatch(r"[0-9](\.[0-9]+)?[eE]\+0?[0-5]", text) and float(text).is_integer():
+        return int(float(text))
+    return None
 
 
 def is_number(name: str) -> bool:

@@ -105,9 +105,13 @@ def _video_frames(path: Path) -> Iterator[Frame]:
                     yield f"{path.name}#{number}", frame.time, partial(_upright, frame.to_image, frame.rotation)
                     number += 1
     except (av.FFmpegError, OSError) as error:
-        raise DriftwiseError(
-            f"Cannot read the video {path} at frame {number}: {error.strerror}. Copy or encode it again."
-        ) from error
+        failure = DriftwiseError(
+            f"Cannot read the video {path} from frame {number} on: {error.strerror}. Encode it again."
+        )
+        if not number:
+            raise failure from error
+        # A recording that breaks off ends with one unreadable frame, so those before it are not lost.
+        yield f"{path.name}#{number}", None, partial(_raise, failure)
     if not number:
         raise DriftwiseError(f"{path} holds no video frames. Give another file.")
 
@@ -115,3 +119,7 @@ def _video_frames(path: Path) -> Iterator[Frame]:
 def _upright(decode: Callable[[], Image.Image], degrees: int) -> Image.Image:
     """Phones store the sensor's picture, and the angle by which to turn it."""
     return decode().rotate(degrees, expand=True)
+
+
+def _raise(error: DriftwiseError) -> Image.Image:
+    raise error

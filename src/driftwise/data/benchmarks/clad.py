@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,7 @@ from driftwise.data.benchmarks.base import Benchmark, beside, first_existing, no
 from driftwise.data.collection import Data
 from driftwise.data.domain import Domain
 from driftwise.data.preprocessing import Preprocessing
-from driftwise.data.readers.coco import Coco, CocoImage, coco_boxes, open_below, read_json
+from driftwise.data.readers.coco import Coco, CocoImage, coco_boxes, frame_opener, read_json
 from driftwise.data.readers.common import day_or_night
 from driftwise.data.readers.crops import SMALLEST_AREA, Box, crop_domain
 from driftwise.errors import DriftwiseError
@@ -81,7 +80,7 @@ def _read(path: Path) -> Data:
         image = present.get(each.image_id)
         if image and (name := SEQUENCES.get((_repaired(image, "date", _DATE_REPAIRS), image.field("period")))):
             timed[name].append((_moment(image, file), box))
-    open_frame = partial(open_below, folder)
+    open_frame = frame_opener(folder, coco.images)
     domains = {
         name: crop_domain(
             name,

@@ -14,6 +14,8 @@ from driftwise.data.readers.common import day_or_night, number_classes
 from driftwise.data.text import listing
 from driftwise.errors import DriftwiseError
 
+_IMAGES = ("images", "x", "data")
+
 
 class Numbered(Sequence[str]):
     """The names "fog.npz#0", "fog.npz#1" and so on, without storing them."""
@@ -50,11 +52,15 @@ def check_labels(labels: np.ndarray, count: int, where: object) -> np.ndarray:
     return labels.astype(np.int64)
 
 
+def has_images(path: Path) -> bool:
+    return any(name.lower() in _IMAGES for name in array_names(path))
+
+
 def read_arrays(paths: Sequence[Path]) -> Data:
     """Each file is a domain, with the arrays `images` and `labels` (numbers or names), and perhaps `classes`."""
     by_name = {path.stem: path for path in paths}
     paths = [by_name[name] for name in in_usual_order(by_name)]
-    images = [ImageArray(path, _key(path, "images", "x", "data")) for path in paths]
+    images = [ImageArray(path, _key(path, *_IMAGES)) for path in paths]
     labels = [load_array(path, _key(path, "labels", "y", "targets")) for path in paths]
     named = {tuple(map(str, load_array(path, "classes").ravel())) for path in paths if "classes" in array_names(path)}
     if len(named) > 1:

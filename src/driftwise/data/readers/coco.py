@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from pydantic.dataclasses import dataclass
 
 from driftwise.data.collection import Data
 from driftwise.data.images import open_image
-from driftwise.data.readers.common import day_or_night, group_rows
+from driftwise.data.readers.common import day_or_night, find_file, group_rows
 from driftwise.data.readers.crops import Box, crop_domain
 from driftwise.data.text import is_number, listing, read_text
 from driftwise.errors import DriftwiseError
@@ -32,9 +32,11 @@ class CocoImage(BaseModel):
     model_config = ConfigDict(extra="allow")
     id: Id
     file_name: str
+    width: float | None = None
+    height: float | None = None
 
     def field(self, name: str) -> Any:
-        return getattr(self, name) if name in ("id", "file_name") else (self.model_extra or {}).get(name)
+        return getattr(self, name) if name in CocoImage.model_fields else (self.model_extra or {}).get(name)
 
 
 @dataclass(slots=True)
@@ -83,15 +85,10 @@ def read_coco(path: Path, domain_field: str | None = None) -> Data:
     images = [image for image in _in_time_order(coco.images) if boxes[image.id]]
     if not images:
         raise DriftwiseError(f"{path} has no boxes. Give a COCO file with annotations.")
-    open_frame = partial(open_below, _image_folder(path, images))
+    open_frame = frame_opener(_image_folder(path, images), images)
     rows, note = group_rows(_domain_names(path, images, domain_field))
     domains = tuple(
-        crop_domain(
-            name,
-            [box for row in own for box in boxes[images[row].id]],
-            open_frame,
-            group=day_or_night(name),
-        )
+        crop_domain(name, [box for row in own for box in boxes[images[row].id]], open_frame, group=day_or_night(name))
         for name, own in rows.items()
     )
     left_out = len(coco.annotations) - len(kept)
@@ -99,7 +96,7 @@ def read_coco(path: Path, domain_field: str | None = None) -> Data:
 
 
 def coco_boxes(path: Path, coco: Coco, annotations: Sequence[CocoAnnotation], labels: Mapping[Any, int]) -> list[Box]:
-    files = {image.id: image.file_name.replace("\\", "/") for image in coco.images}
+    files = {image.id: image.file_name for image in coco.images}
     if len(files) < len(coco.images):
         raise DriftwiseError(f"Some images in {path} share an id. Give each its own.")
     boxes = []
@@ -114,8 +111,21 @@ def coco_boxes(path: Path, coco: Coco, annotations: Sequence[CocoAnnotation], la
     return boxes
 
 
-def open_below(folder: Path, file: str) -> Image.Image:
-    return open_image(folder / file)
+def frame_opener(folder: Path, images: Sequence[CocoImage]) -> Callable[[str], Image.Image]:
+    sizes = {image.file_name: (image.width, image.height) for image in images if image.width and image.height}
+    return partial(_open_frame, folder, sizes)
+
+
+def _open_frame(folder: Path, sizes: Mapping[str, tuple[float, float]], file: str) -> Image.Image:
+    # Some annotation tools ignore EXIF's rotation. The size that they wrote down shows it.
+    for upright in (True, False):
+        frame = open_image(folder / (find_file(folder, file) or file), upright=upright)
+        if sizes.get(file, frame.size) == frame.size:
+            return frame
+    raise DriftwiseError(
+        f"{folder / file} is {frame.width}×{frame.height}, but its boxes were drawn at {sizes[file][0]:g}×"
+        f"{sizes[file][1]:g}. Give the images at the size at which they were annotated."
+    )
 
 
 def _shared_field(images: Sequence[CocoImage], candidates: Sequence[str]) -> str | None:
@@ -164,12 +174,12 @@ def _domain_names(path: Path, images: Sequence[CocoImage], field: str | None) ->
 
 def _image_folder(path: Path, images: Sequence[CocoImage]) -> Path:
     """Beside the file, or where COCO's own layout has them: annotations/instances_val.json and val/."""
-    files = [image.file_name.replace("\\", "/") for image in images]
+    files = [image.file_name for image in images]
     split = path.stem.rpartition("_")[2]
     bases = (path.parent, path.resolve().parent.parent)
     folders = [base / below for base in bases for below in ("", split, f"images/{split}", "images", "data")]
-    folder = next((folder for folder in folders if (folder / files[0]).is_file()), path.parent)
-    if missing := [file for file in files if not (folder / file).is_file()]:
+    folder = next((folder for folder in folders if find_file(folder, files[0])), path.parent)
+    if missing := [file for file in files if not find_file(folder, file)]:
         raise DriftwiseError(
             f"{path} lists images that are not in {folder}: {listing(missing, 3)}. "
             f"Put them there, or all of them in a folder 'images' or '{split}' beside the file or beside its folder."

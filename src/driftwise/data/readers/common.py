@@ -1,6 +1,7 @@
 """What the readers share: listing files, and turning names into labels and domains."""
 
 import os
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -62,6 +63,13 @@ def find_images(folder: Path) -> tuple[list[str], str | None]:
             f"Give a folder with files that end in {', '.join(sorted(IMAGE_SUFFIXES))}."
         )
     return images, f"Files in {folder.name} that are not read as images: {skipped}." if others else None
+
+
+def find_file(folder: Path, name: str) -> str | None:
+    """A listed file's name as this disk spells it: Windows writes backslashes, and macOS accents its own way."""
+    plain = name.replace("\\", "/")
+    forms = (plain, name, unicodedata.normalize("NFC", plain), unicodedata.normalize("NFD", plain))
+    return next((form for form in forms if os.path.isfile(folder / form)), None)  # noqa: PTH113
 
 
 def file_domain(name: str, root: Path, items: Sequence[str], labels: Sequence[int] | np.ndarray) -> Domain:

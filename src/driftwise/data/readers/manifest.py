@@ -3,17 +3,15 @@
 import csv
 import io
 import itertools
-import os
 import re
-import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from driftwise.data.collection import Data
-from driftwise.data.readers.common import file_domain, group_rows, number_classes
-from driftwise.data.text import listing, name_key, read_text
+from driftwise.data.readers.common import file_domain, find_file, group_rows, number_classes
+from driftwise.data.text import is_number, listing, name_key, read_text, tidy, whole_number
 from driftwise.errors import DriftwiseError
 
 MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt")
@@ -24,7 +22,8 @@ _COLUMNS = {
     "domain": ("domain",),
 }
 _HEADER_WITHIN = 30
-_MISSING = {"", "na", "n/a", "#n/a", "nan", "null"}
+_NO_NAME = r"[-−+(]?[\d., ]*(e[-+]\d+)?[-)%]?|n/?a|nan|null|none|-?inf(inity)?"
+_SPREADSHEET_ERRORS = ("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!")
 
 
 def read_manifest(path: Path) -> Data:
@@ -36,7 +35,13 @@ def read_manifest(path: Path) -> Data:
     domains = tuple(
         file_domain(name, path.parent, [items[row] for row in own], labels[own]) for name, own in groups.items()
     )
-    return Data(domains, classes).noting(note)
+    mixed = classes and len(classes) > sum(map(is_number, classes)) > len(classes) / 2
+    words = listing((repr(name) for name in classes or () if not is_number(name)), 5)
+    return Data(domains, classes).noting(note, f"The labels are read as names, because of {words}." if mixed else None)
+
+
+def is_manifest(path: Path) -> bool:
+    return bool(_headers(read_text(path), path, ("path", "label")))
 
 
 def manifest_paths(path: Path) -> list[str]:
@@ -47,13 +52,7 @@ def manifest_paths(path: Path) -> list[str]:
 def _rows(path: Path, needed: Sequence[str]) -> list[tuple[int, dict[str, str]]]:
     """Each row's line number and its cells by column."""
     text = read_text(path)
-    # The separator is the one that reveals the header. Among those that do, the one that gives most cells.
-    headers = [
-        (len(cells), separator, line, cells)
-        for separator in ",;\t|"
-        for line, cells in itertools.islice(_cells(text, separator, path), _HEADER_WITHIN)
-        if all(_column(cells, name) is not None for name in needed)
-    ]
+    headers = _headers(text, path, needed)
     if not headers:
         first = next((line for line in text.splitlines() if line.strip()), "")[:80]
         raise DriftwiseError(
@@ -75,11 +74,21 @@ def _rows(path: Path, needed: Sequence[str]) -> list[tuple[int, dict[str, str]]]
             )
         cells += [""] * len(header)
         row = {name: cells[column] for name, column in columns.items()}
-        if any(row.values()) and not (cells[0].startswith("#") and not any(cells[1:])):
+        if any(row.values()) and not (cells[0].startswith(("#", "```")) and not any(cells[1:])):
             rows.append((line, row))
     if not rows:
         raise DriftwiseError(f"{path} lists no images. Add a row for each below the header.")
     return rows
+
+
+def _headers(text: str, path: Path, needed: Sequence[str]) -> list[tuple[int, str, int, list[str]]]:
+    """Each way to read one of the first lines as the header: its width, the separator, the line and the cells."""
+    return [
+        (len(cells), separator, line, cells)
+        for separator in ",;\t|"
+        for line, cells in itertools.islice(_cells(text, separator, path), _HEADER_WITHIN)
+        if all(_column(cells, name) is not None for name in needed)
+    ]
 
 
 def _cells(text: str, separator: str, path: Path) -> Iterator[tuple[int, list[str]]]:
@@ -98,35 +107,28 @@ def _column(header: Sequence[str], name: str) -> int | None:
 
 
 def _existing(path: Path, rows: Sequence[tuple[int, dict[str, str]]]) -> list[str]:
-    items, missing = [], []
-    for line, row in rows:
-        # Windows writes backslashes, and macOS spells accents in file names its own way.
-        plain = row["path"].replace("\\", "/")
-        forms = (row["path"], plain, unicodedata.normalize("NFC", plain), unicodedata.normalize("NFD", plain))
-        found = next((form for form in forms if os.path.isfile(path.parent / form)), None)  # noqa: PTH113
-        if found is None:
-            missing.append(f"{row['path'][:200]!r} (line {line})")
-        items.append(found or "")
+    found = [find_file(path.parent, row["path"]) for _, row in rows]
+    missing = [f"{row['path'][:200]!r} (line {n})" for (n, row), item in zip(rows, found, strict=True) if not item]
     if missing:
         raise DriftwiseError(
             f"{path} lists images that do not exist: {listing(missing, 3)}. "
             f"Paths are relative to {path.resolve().parent}. Mend or remove those rows."
         )
-    return items
+    return [item for item in found if item]
 
 
 def _labels(path: Path, rows: Sequence[tuple[int, dict[str, str]]]) -> tuple[np.ndarray, tuple[str, ...] | None]:
-    # A spreadsheet may write 3 as 3.0 or 3,00. "1,000" could be one or a thousand, and is refused below.
-    whole = [re.fullmatch(r"['+]?([0-9]{1,6})(?:[.,]00?)?", row["label"]) for _, row in rows]
-    if all(whole):
-        return np.array([int(match[1]) for match in whole if match], dtype=np.int64), None
-    odd = [(line, row["label"]) for (line, row), match in zip(rows, whole, strict=True) if not match]
-    if all(re.fullmatch(r"[-−+(]?[\d.,\s]*[-)]?", label) or label.lower() in _MISSING for _, label in odd):
-        for line, label in odd:
-            if not label.isdigit():  # Long numbers are names, such as product codes.
-                raise DriftwiseError(
-                    f"{path}, line {line}: the label is {label!r}. Write a class's name, or its number from 0."
-                )
+    numbers = [whole_number(row["label"]) for _, row in rows]
+    if None not in numbers:
+        return np.array(numbers, dtype=np.int64), None
+    others = [(line, row["label"]) for (line, row), number in zip(rows, numbers, strict=True) if number is None]
+    # Words beside numbers are names, as in character recognition, and so are long numbers such as product codes.
+    words = [label for _, label in others if not re.fullmatch(_NO_NAME, tidy(label), re.IGNORECASE)]
+    for line, label in others:
+        if label in _SPREADSHEET_ERRORS or not (words or label.isdigit()):
+            raise DriftwiseError(
+                f"{path}, line {line}: the label is {label!r}. Write a name, or a number from 0 in plain digits."
+            )
     return number_classes(_one_spelling(path, rows, "label"))
 
 
@@ -138,4 +140,4 @@ def _one_spelling(path: Path, rows: Sequence[tuple[int, dict[str, str]]], column
             raise DriftwiseError(f"{path}, line {line}: the {column} is empty. Fill it in, or remove the row.")
     # One-letter classes, as in character recognition, do differ by case.
     keys = {name: name if len(name) == 1 else name_key(name) for name in {row[column] for _, row in rows}}
-    return [spelling.setdefault(keys[row[column]], row[column]) for _, row in rows]
+    return [spelling.setdefault(keys[row[column]], tidy(row[column])) for _, row in rows]

@@ -1,0 +1,143 @@
+import json
+import struct
+import zlib
+from dataclasses import asdict
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from timm.data import create_transform
+from torchvision.models import ResNet50_Weights
+
+from driftwise.data import Preprocessing
+from driftwise.data.images import open_image, to_picture
+from driftwise.errors import DriftwiseError
+
+
+def noise(height, width):
+    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), dtype=np.uint8))
+
+
+@pytest.mark.parametrize("mode", ["center", "squash", "border"])
+@given(
+    image=st.tuples(st.integers(9, 70), st.integers(9, 70)),
+    size=st.sampled_from([(24, 24), (17, 17), (16, 30)]),
+    crop_pct=st.sampled_from([0.875, 0.95, 1.0, 1.15]),
+    interpolation=st.sampled_from(["bilinear", "bicubic"]),
+)
+def test_preprocessing_equals_timms(mode, image, size, crop_pct, interpolation):
+    config = {"input_size": (3, *size), "crop_pct": crop_pct, "crop_mode": mode, "interpolation": interpolation}
+    config |= {"mean": (0.4, 0.5, 0.6), "std": (0.2, 0.3, 0.25)}
+    ours = Preprocessing.from_timm(config)
+    assert torch.equal(ours.normalize(ours(noise(*image))), create_transform(**config)(noise(*image)))
+
+
+def test_preprocessing_equals_torchvisions():
+    theirs = ResNet50_Weights.IMAGENET1K_V2.transforms()
+    ours = Preprocessing(size=224, resize=232, mean=theirs.mean, std=theirs.std)
+    assert torch.equal(ours.normalize(ours(noise(300, 411))), theirs(noise(300, 411)))
+
+
+def test_resizing_without_antialiasing_is_torchs():
+    image = noise(50, 50)
+    expected = torch.nn.functional.interpolate(Preprocessing()(image)[None], 10, mode="bilinear")[0]
+    assert torch.allclose(Preprocessing(size=10, antialias=False)(image), expected)
+
+
+def test_preprocessing_survives_json():
+    grey = Preprocessing(size=(8, 8), resize=10, mean=0.5, std=0.2, channels=1)
+    assert Preprocessing(**json.loads(json.dumps(asdict(grey)))) == grey
+    assert grey(noise(20, 30)).shape == grey(torch.rand(3, 20, 30)).shape == (1, 8, 8)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"size": 0}, {"size": (1, 2, 3)}, {"mean": (123, 117, 104)}, {"std": 0}, {"mode": "fit"}, {"channels": 2}],
+)
+def test_bad_preprocessing_names_the_field(fields):
+    with pytest.raises(DriftwiseError, match=f"^{next(iter(fields))} is"):
+        Preprocessing(**fields)
+
+
+def palette(**info):
+    image = Image.new("P", (4, 4), 1)
+    image.putpalette([0, 0, 0, 10, 200, 30])
+    image.info.update(info)
+    return image
+
+
+@pytest.mark.parametrize(
+    ("name", "image", "colour"),
+    [
+        ("grey.png", Image.new("L", (4, 4), 77), (77, 77, 77)),
+        ("bits.png", Image.new("1", (4, 4), 1), (255, 255, 255)),
+        ("palette.png", palette(), (10, 200, 30)),
+        ("clear.gif", palette(transparency=1), (255, 255, 255)),
+        ("opaque.png", Image.new("RGBA", (4, 4), (1, 2, 3, 255)), (1, 2, 3)),
+        ("half.png", Image.new("LA", (4, 4), (0, 128)), (127, 127, 127)),
+        ("print.tif", Image.new("CMYK", (4, 4), (255, 0, 0, 0)), (0, 255, 255)),
+        ("print.jpg", Image.new("CMYK", (4, 4), (255, 0, 0, 0)), (0, 255, 255)),
+        ("deep.png", Image.new("I;16", (4, 4), 100 * 257), (100, 100, 100)),
+        ("deep.pgm", Image.new("I;16", (4, 4), 100 * 257), (100, 100, 100)),
+        ("deep.tif", Image.frombytes("I;16B", (1, 1), b"\x64\x00"), (100, 100, 100)),
+        ("float.tif", Image.new("F", (4, 4), 0.2), (51, 51, 51)),
+    ],
+)
+def test_every_mode_becomes_the_colour_that_a_viewer_shows(tmp_path, name, image, colour):
+    image.save(tmp_path / name)
+    assert open_image(tmp_path / name).getpixel((0, 0)) == colour
+
+
+@pytest.mark.parametrize("name", ["turned.jpg", "turned.png", "turned.tif"])
+def test_exif_rotation_is_applied_once(tmp_path, name):
+    upright = Image.new("RGB", (16, 32), "black")
+    upright.paste("white", (0, 0, 16, 16))
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    upright.rotate(90, expand=True).save(tmp_path / name, exif=exif)
+    assert np.allclose(open_image(tmp_path / name), upright, atol=8)
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("side", [9000, 12_000, 60_000])
+def test_a_huge_image_is_refused_from_its_header(tmp_path, side):
+    file = tmp_path / "huge.png"
+    Image.new("L", (1, 1)).save(file)
+    small = file.read_bytes()
+    header = b"IHDR" + struct.pack(">II", side, side) + small[24:29]
+    file.write_bytes(small[:12] + header + struct.pack(">I", zlib.crc32(header)) + small[33:])
+    with pytest.raises(DriftwiseError, match=r"huge\.png.*limit of 80,000,000"):
+        open_image(file)
+
+
+def test_a_strip_is_refused_before_it_is_blown_up():
+    with pytest.raises(DriftwiseError, match="too narrow"):
+        Preprocessing(size=224)(Image.new("RGB", (1, 50_000)))
+
+
+@pytest.mark.parametrize("kept", [0, 10, 900])
+def test_a_damaged_image_is_named(tmp_path, kept):
+    file = tmp_path / "cut.jpg"
+    noise(64, 64).save(file)
+    file.write_bytes(file.read_bytes()[:kept])
+    with pytest.raises(DriftwiseError, match=r"cut\.jpg.*Replace"):
+        open_image(file)
+
+
+def test_arrays_of_any_layout_give_the_same_image():
+    pixels = np.asarray(noise(6, 5))
+    expected = Preprocessing()(noise(6, 5))
+    forms = (pixels, pixels.transpose(2, 0, 1), pixels / 255, pixels.astype(np.uint16) * 257, pixels.astype(int))
+    for form in (*forms, expected, expected.double()):
+        assert torch.allclose(Preprocessing()(to_picture(form, "image")), expected)
+
+
+@pytest.mark.parametrize(
+    "image", [torch.full((3, 5, 5), -1.0), np.full((5, 5, 3), 200.0), np.zeros((5, 5, 7)), "a.png"]
+)
+def test_arrays_that_are_no_plain_image_are_refused(image):
+    with pytest.raises(DriftwiseError, match="Image 3"):
+        to_picture(image, "Image 3")
