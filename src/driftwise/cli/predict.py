@@ -1,0 +1,105 @@
+"""`driftwise predict`."""
+
+import warnings
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from driftwise.cli.options import DATA, ModelOptions, names
+from driftwise.cli.output import assignments, new_file
+from driftwise.cli.run import progress_bars
+from driftwise.errors import DriftwiseError, DriftwiseWarning
+
+
+def predict(
+    *,
+    model: ModelOptions,
+    data: Annotated[str, Parameter(group=DATA)],
+    out: str,
+    state: str | None = None,
+    method: str | None = None,
+    settings: Annotated[tuple[str, ...], Parameter(name="--set", consume_multiple=True, show_default=False)] = (),
+    source: Annotated[str | None, Parameter(group=DATA)] = None,
+    source_domains: Annotated[str | None, Parameter(group=DATA)] = None,
+    guard: bool = False,
+    no_monitor: bool = False,
+    multilabel: bool = False,
+    features: str | None = None,
+    batch_size: int = 10,
+    seed: int = 0,
+    device: str = "auto",
+    fast: bool = False,
+    overwrite: bool = False,
+) -> None:
+    """Adapt to unlabelled images or a video, and label them.
+
+    With --state, the same command again labels only what has no row yet: after a stop, or when a folder has grown.
+
+    Args:
+        data: A folder of images, a CSV manifest with a path column, one image or a video.
+        out: The .csv or .jsonl file, which gets its rows batch by batch.
+        state: The adapter's file. It is loaded if it exists, and saved on the way and at the end.
+        method: A name, or your own as file.py:Class. By default the state's, or else auto.
+        settings: The method's settings, as in --set lr=1e-4.
+        source: Labelled images of the kind that the model was trained on. Needed only the first time.
+        source_domains: The domains of --source to use, separated by commas.
+        guard: Roll back to the last healthy state on collapse.
+        no_monitor: Leave the columns drift, strength and collapse empty, and save their forward passes.
+        multilabel: The model's outputs are independent yes-or-no answers.
+        features: The module whose input is the features, if that is not the last linear layer.
+        batch_size: Images in a batch.
+        seed: Of the method's random draws.
+        device: cpu, cuda, cuda:1, ...; auto is CUDA where there is one.
+        fast: Trade exactness for speed: bfloat16, channels-last and compilation.
+        overwrite: Replace --out, and label every image again. The state still carries on.
+    """
+    target = new_file(out, (".csv", ".jsonl"), overwrite or state is not None)
+    state_file = None if state is None else new_file(state, (), True, "--state")
+    chosen = assignments(settings)
+
+    from driftwise.data import Unlabelled
+    from driftwise.evaluation import predict as labelling
+    from driftwise.evaluation.loading import Loader, find_device
+
+    images = Unlabelled(data)
+    for note in images.notes:
+        warnings.warn(note, DriftwiseWarning, stacklevel=1)
+    place = find_device(device)
+    classifier = Loader().model(model.spec())
+    classifier.module.to(place)
+    how = labelling.Adaptation(
+        method=method,
+        settings=chosen,
+        source=source,
+        source_domains=names(source_domains),
+        seed=seed,
+        features=features,
+        multilabel=multilabel,
+        monitor=not no_monitor,
+        guard=guard,
+        fast=fast,
+    )
+    with progress_bars() as progress:
+        outcome = labelling.predict(
+            classifier,
+            images,
+            target,
+            how,
+            state=state_file,
+            batch_size=batch_size,
+            overwrite=overwrite,
+            progress=progress,
+        )
+    if outcome.failed and not outcome.labelled:
+        raise DriftwiseError(f"No image could be labelled. The error column of {target} says why.")
+    print(f"Labelled {outcome.labelled:,} images with {outcome.adapter.name}, into {target}.")
+    if outcome.skipped:
+        print(f"{outcome.skipped:,} had their rows already.")
+    if outcome.failed:
+        print(f"{outcome.failed:,} could not be labelled: see the error column.")
+    if outcome.adapter.monitor is not None:
+        health = outcome.adapter.health
+        print(
+            f"At the end: drift {health.drift:.3g}, strength {health.strength:.2f}, collapse {health.collapse:.2f}, "
+            f"{health.rollbacks} rollbacks."
+        )

@@ -1,0 +1,105 @@
+"""Writing an adapted model as a plain frozen one."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from driftwise.core import Adapter
+from driftwise.core.cloning import plain_copy
+from driftwise.core.files import atomic_write
+from driftwise.core.outputs import logits_of
+from driftwise.errors import DriftwiseError, require
+from driftwise.models.classifier import Classifier
+
+ONNX_TOLERANCE = 1e-4
+
+
+@dataclass(frozen=True)
+class Exported:
+    """What the file lacks, and for ONNX the largest difference between ONNX Runtime's logits and torch's."""
+
+    notes: tuple[str, ...]
+    difference: float | None = None
+
+
+def export_model(model: Classifier, adapter: Adapter | None, path: Path) -> Exported:
+    """Write `model`, as `adapter` has changed it, to a .safetensors or an .onnx file."""
+    notes, origin, size = ["No state was given, so this is the model as it came."], {}, model.preprocessing.size
+    if adapter is not None:
+        model, origin = replace(model, module=adapter.exported()), {"method": adapter.name}
+        notes = ["The export adapts no further. It suits input like the latest that the adapter saw."]
+        notes += adapter.export_notes()
+        if size is None and adapter.shapes is not None:
+            size = adapter.shapes.input[-2], adapter.shapes.input[-1]
+    if path.suffix.lower() != ".onnx":
+        model.save(path, origin)
+        return Exported(tuple(notes))
+    if size is None:
+        raise DriftwiseError("An ONNX file is for images of one size, and this model brings none. Give --size.")
+    difference = _write_onnx(model, size, path, origin)
+    notes.append(
+        f"Preprocessing is not in the graph. It takes (images, {model.preprocessing.channels}, {size[0]}, {size[1]}): "
+        f"images in [0, 1], less {model.preprocessing.mean}, divided by {model.preprocessing.std}."
+    )
+    if not difference <= ONNX_TOLERANCE:
+        notes.append(f"ONNX Runtime differs from torch by more than {ONNX_TOLERANCE}. Check it on your own images.")
+    return Exported(tuple(notes), difference)
+
+
+class _Logits(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> Tensor:
+        return logits_of(self.model(images))
+
+
+def _write_onnx(model: Classifier, size: tuple[int, int], path: Path, origin: dict[str, Any]) -> float:
+    _, _, runtime = (require(package, "onnx") for package in ("onnx", "onnxscript", "onnxruntime"))
+    module = _Logits(plain_copy(model.module)).to("cpu", torch.float32).eval()
+    # Smooth, like a photograph: white noise drives the logits, and so their rounding, far past what images do.
+    coarse = torch.rand(5, model.preprocessing.channels, 8, 8, generator=torch.Generator().manual_seed(0))
+    images = model.preprocessing.normalize(nn.functional.interpolate(coarse, size, mode="bilinear"))
+    traced, tried = images[:2], images[2:]
+    try:
+        with _quiet():
+            program = torch.onnx.export(
+                module,
+                (traced,),
+                input_names=["images"],
+                output_names=["logits"],
+                dynamic_shapes=({0: "batch"},),
+                verbose=False,
+            )
+        assert program is not None
+        program.model.metadata_props.update(model.card(origin))
+        content = program.model_proto.SerializeToString()
+        session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
+        (theirs,) = session.run(None, {"images": tried.numpy()})
+    except Exception as error:  # The exporter, protobuf and ONNX Runtime share no class of errors.
+        cause = next(iter(str(error.__cause__ or error).strip().splitlines()), type(error).__name__)
+        raise DriftwiseError(f"This model cannot be written as ONNX ({cause}). Export it as .safetensors.") from error
+    with atomic_write(path) as temporary:
+        temporary.write_bytes(content)
+    return float((torch.from_numpy(theirs) - module(tried)).abs().max())
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter tells of its own deprecations, and of operators that the model does not use."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)
