@@ -9,16 +9,22 @@ from torch import Tensor, nn
 from driftwise.core import Adapter, Network, captured, settings
 from driftwise.core.probing import Shapes
 from driftwise.core.source import Source
-from driftwise.methods.auto import alignment
-from driftwise.methods.auto.alignment import AlignedBatchNorm, AlignedOutput, Alignment, Pass, has_scale_and_shift
-from driftwise.methods.auto.evidence import ClassMix, Evidence
+from driftwise.methods.auto.alignment import Alignment, Pass
+from driftwise.methods.auto.evidence import ClassMix, Evidence, weigh
+from driftwise.methods.auto.folding import fold_filter
 from driftwise.methods.auto.label_memory import LabelMemory
+from driftwise.methods.auto.layers import AlignedBatchNorm, AlignedOutput, has_scale_and_shift
 from driftwise.methods.auto.source_groups import Groups
 from driftwise.methods.auto.spectrum import Basis, InputFilter, describe, is_picture
 from driftwise.methods.auto.window import Window, describe_any
 
 _MOST_SOURCE_IMAGES = 2000
 _SOURCE_BATCH = 25
+# Stored statistics come from augmented images and moving weights, so clean images lie this far from them at most,
+# as a share of one image's squared distance.
+_STORED_SLACK = 0.5
+_SLACK_ONCE_SHIFTED = 0.05
+_CLASS_PER_IMAGE = 0.6
 
 
 class Auto(Adapter):
@@ -73,10 +79,10 @@ class Auto(Adapter):
         for layer in self._alignments():
             layer.finish_calibration()
         if self.filter:
-            self.filter.calibrate(torch.cat(colours), torch.cat(powers), groups, torch.cat(members))
+            self.filter.calibrate(torch.cat(colours), torch.cat(powers), torch.cat(members))
 
     def _alignments(self) -> list[Alignment]:
-        return [part for part in self.modules() if isinstance(part, Alignment)]
+        return [layer.alignment for layer in (*self.network.norms, *self.outputs)]
 
     def _basis_for(self, x: Tensor) -> Basis:
         return self.basis if self.basis and self.basis.size == x.shape[1:] else Basis(x)
@@ -90,15 +96,44 @@ class Auto(Adapter):
             rate = self.window.advance(describe(colour, power))
         else:
             rate = self.window.advance(describe_any(x))
-        evidence = Evidence(rate, self.window.chance, self.mix.sameness())
+        evidence = weigh(rate, self.window.chance, self.mix.sameness)
         if self.filter:
             self.filter.observe(colour, power, evidence)
             x = x + self.filter.change(waves, basis)
-        self.shared.evidence = evidence
-        if not self.has_source and self.network.norms:
-            opened = torch.stack([norm.alignment.strength for norm in self.network.norms]).max()
-            self.shared.slack = alignment._LEAST_SLACK + alignment._STORED_SLACK * (1 - 4 * opened).clamp(min=0)
-        logits = self.network(x)
-        self.shared.evidence = self.shared.slack = None
-        self.mix.observe(logits.softmax(-1), rate, self.window.chance)
+        self.shared.evidence = evidence if self.has_source else self._more_cautious(evidence)
+        try:
+            logits = self.network(x)
+        finally:
+            self.shared.evidence = None
+        self.mix.observe(logits.softmax(-1), rate)
         return self.memory(logits) if self.memory else logits
+
+    def _more_cautious(self, evidence: Evidence) -> Evidence:
+        """Allow for stored statistics being a poor reference, until some layer has moved well beyond that."""
+        strongest = torch.stack([torch.zeros_like(evidence.rate), *(layer.strength for layer in self._alignments())])
+        slack = (_STORED_SLACK * (1 - 4 * strongest.max())).clamp(min=_SLACK_ONCE_SHIFTED)
+        by_image, by_class = evidence.allowance
+        return evidence._replace(allowance=torch.stack([by_image + slack, _CLASS_PER_IMAGE * by_class]))
+
+    def export_notes(self) -> list[str]:
+        notes = []
+        if self._filters():
+            notes.append(
+                "auto's input filter is folded into the first convolution only as far as that kernel reaches, and not "
+                "at all if the model starts otherwise. Check the exported model's accuracy."
+            )
+        if self.shapes and self.memory and self.memory.trust.any():
+            notes.append("auto's label memory is in use, and an exported model predicts each image on its own.")
+        return notes
+
+    @torch.no_grad()
+    def exported(self) -> nn.Module:
+        model = self.network.export()
+        for output in self.outputs:
+            output.fold_into(model)
+        if self._filters():
+            fold_filter(model, self.filter, self.basis)
+        return model
+
+    def _filters(self) -> bool:
+        return bool(self.shapes and self.filter and (self.filter.log_gain.any() or self.filter.offset.any()))

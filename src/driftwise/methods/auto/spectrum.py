@@ -72,24 +72,26 @@ def describe(colour: Tensor, power: Tensor) -> Tensor:
 
 
 class Matched(nn.Module):
-    """A pooled statistic, its source value, and how far one source image and one source class lie from that."""
+    """A pooled statistic and its source value."""
 
     def __init__(self, shapes: Shapes, *size: int) -> None:
         super().__init__()
         self.pooled = nn.Buffer(shapes.zeros(*size))
         self.source = nn.Buffer(shapes.zeros(*size))
-        self.by_image = nn.Buffer(shapes.zeros(*size))
+        # Squared distances from the source: as in a layer's Alignment, and of each entry's farthest class.
+        self.spreads = nn.Buffer(shapes.zeros(2))
         self.by_class = nn.Buffer(shapes.zeros(*size))
+
+    def take_spreads(self, of_images: Tensor, of_classes: Tensor) -> None:
+        """From each source image's and each source class's difference from the source."""
+        self.by_class.copy_(of_classes.square().amax(0))
+        self.spreads.copy_(torch.stack([of_images.square().mean(), self.by_class.mean()]))
 
     def shift(self, difference: Tensor, evidence: Evidence) -> Tensor:
         """The part of `difference` to undo: none unless it stands out as a whole, and never what a class could do."""
         squared = difference.square()
-        whole = unexplained_share(squared.mean(), evidence.explained(self.by_image.mean(), self.by_class.mean()))
-        each = unexplained_share(squared, _BAND_CLASS * evidence.sameness * self.by_class)
-        return difference * each * whole * (2 - whole)
-
-
-_BAND_CLASS = 1.0
+        whole = unexplained_share(squared.mean(), self.spreads @ evidence.allowance)
+        return difference * unexplained_share(squared, evidence.sameness * self.by_class) * whole * (2 - whole)
 
 
 class InputFilter(nn.Module):
@@ -98,20 +100,20 @@ class InputFilter(nn.Module):
         channels = shapes.input[0]
         self.colour = Matched(shapes, channels)
         self.power = Matched(shapes, channels, BANDS, BANDS)
+        self.colour_var = nn.Buffer(shapes.zeros(channels))
         self.floor = nn.Buffer(shapes.zeros())
         self.offset = nn.Buffer(shapes.zeros(channels))
         self.log_gain = nn.Buffer(shapes.zeros(channels, BANDS, BANDS))
 
-    def calibrate(self, colour: Tensor, power: Tensor, groups: Groups, members: Tensor) -> None:
+    def calibrate(self, colour: Tensor, power: Tensor, members: Tensor) -> None:
         """From each source image's colour and power, and the groups that it is in."""
         self.colour.source.copy_(colour.mean(0))
-        self.colour.by_image.copy_(colour.var(0, correction=0))
-        self.colour.by_class.copy_((groups.means(colour, members) - self.colour.source).square().amax(0))
+        self.colour.take_spreads(colour - self.colour.source, Groups.means(colour, members) - self.colour.source)
+        self.colour_var.copy_(colour.var(0, correction=0))
         self.floor.copy_(_FLOOR * power.mean() + 1e-12)
         power = power + self.floor
         self.power.source.copy_(power.mean(0))
-        self.power.by_image.copy_((power / self.power.source).var(0, correction=0) / 4)
-        self.power.by_class.copy_(self._log_amplitude(groups.means(power, members)).square().amax(0))
+        self.power.take_spreads((power / self.power.source - 1) / 2, self._log_amplitude(Groups.means(power, members)))
 
     def _log_amplitude(self, power: Tensor) -> Tensor:
         return (power / self.power.source).log() / 2

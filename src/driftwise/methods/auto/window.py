@@ -7,12 +7,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from driftwise.core.probing import Shapes
+from driftwise.methods.auto.evidence import CHANCE_MARGIN
 
 _LONGEST = 1000
 _RECENT = 16
 # In squared standard deviations of one image: about what a change of class does to the description.
 _TOLERATED = 0.1
-_CHANCE_MARGIN = 2.0
 _OUTLIER = 5.0
 _SLICES = 16
 
@@ -63,7 +63,7 @@ class Window(nn.Module):
         rate = 1 - math.exp(-count / _RECENT)
         self.surprise.lerp_(deviations.mean(0) * self.length.sign(), rate)
         self.surprise_chance.mul_((1 - rate) ** 2).add_(rate**2 / count)
-        expected = _CHANCE_MARGIN * (self.surprise_chance + self.chance) + _TOLERATED
+        expected = CHANCE_MARGIN * (self.surprise_chance + self.chance) + _TOLERATED
         excess = (self.surprise.square().mean() - expected).clamp(min=1e-3)
         kept = self.length.minimum(excess.square().reciprocal())
         # The change has been acted on, and should not cut the new pool again.
