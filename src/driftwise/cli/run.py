@@ -1,5 +1,6 @@
 """`driftwise run`."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +10,7 @@ from cyclopts import Group, Parameter
 
 from driftwise.cli.options import DATA, DataOptions, ModelOptions, names, numbers
 from driftwise.cli.report import show_answer
+from driftwise.errors import DriftwiseError
 from driftwise.evaluation.spec import Protocol, Run
 
 if TYPE_CHECKING:
@@ -103,10 +105,17 @@ def run(
         monitor=not no_monitor,
         keep_probabilities=keep_probabilities,
     )
+    if probe and not template.probes:
+        raise DriftwiseError("--probe is for measuring forgetting. Add --protocol short_term or long_term.")
     chosen_seeds = numbers("--seeds", seeds, int)
     from driftwise.evaluation.compare import plan
 
-    run_and_report(plan(template, names(",".join(methods)), settings, chosen_seeds), out, overwrite=overwrite, add=add)
+    runs = plan(template, names(",".join(methods)), settings, chosen_seeds)
+    try:
+        run_and_report(runs, out, overwrite=overwrite, add=add)
+    except KeyboardInterrupt:
+        print(f"To go on, repeat the command{' without --overwrite' if overwrite else ''}.", file=sys.stderr)
+        raise
 
 
 def run_and_report(runs: Iterable[Run], out: Path, *, overwrite: bool = False, add: bool = False) -> None:
@@ -127,7 +136,7 @@ def run_and_report(runs: Iterable[Run], out: Path, *, overwrite: bool = False, a
 
 @contextmanager
 def progress_bars() -> Iterator["Progress"]:
-    """A bar for each title on a terminal; elsewhere, such as in a log, a line when each starts."""
+    """A bar for each title on a terminal, and elsewhere a line when each starts. A total of 0 is unknown."""
     from rich import progress
     from rich.console import Console
 
@@ -143,9 +152,9 @@ def progress_bars() -> Iterator["Progress"]:
 
         def show(title: str, done: int, total: int) -> None:
             if title not in tasks:
-                tasks[title] = bars.add_task(title, total=total, completed=done)
+                tasks[title] = bars.add_task(title, total=total or None, completed=done)
                 if not console.is_terminal:
-                    console.print(f"{title}: {total:,} images")
+                    console.print(f"{title}: {total:,} images" if total else title)
             bars.update(tasks[title], completed=done)
 
         yield show

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import asdict
 from datetime import UTC, datetime
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -124,6 +125,7 @@ def _stream(setup: Setup, folder: Path, journal: Journal, progress: Progress | N
             "benchmark": setup.data.benchmark,
             "order": order_of(run, setup.data),
             "source_images": 0 if setup.data.source is None else len(setup.data.source),
+            "used_source": setup.method.uses_source and setup.data.source is not None,
             "domains": [domain.name for domain in setup.data.domains],
             "night": setup.night,
             "stream": segments,
@@ -161,6 +163,7 @@ def _machine(device: torch.device) -> dict[str, Any]:
     return {"device": name, "threads": torch.get_num_threads(), "system": platform.system()}
 
 
+@cache
 def _versions() -> dict[str, str]:
     installed = {name: each.version for name in _PACKAGES for each in metadata.distributions(name=name)}
     return {"driftwise": __version__, "python": platform.python_version(), **installed}

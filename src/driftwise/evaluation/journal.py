@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -19,6 +18,7 @@ from driftwise.errors import DriftwiseError
 from driftwise.evaluation.loop import Record
 from driftwise.evaluation.results import HEALTH, PREDICTIONS_FILE, ROWS_AT_ONCE, RUN_FILE, SCHEMA, read_json, write_json
 from driftwise.evaluation.spec import Run
+from driftwise.evaluation.text import storable
 
 _MOST_BATCHES_HELD = 256
 
@@ -100,8 +100,7 @@ class Journal:
 
 
 def _rows(run: Run, record: Record) -> pa.RecordBatch:
-    batch, probabilities = record.batch, record.probabilities.numpy()
-    confidence = probabilities.max(1)
+    batch, count = record.batch, len(record.batch.items)
     shared = {
         "method": run.name,
         "seed": run.seed,
@@ -113,17 +112,12 @@ def _rows(run: Run, record: Record) -> pa.RecordBatch:
         **{name: getattr(record.health, name, None) for name in HEALTH},
     }
     columns = {
-        **{name: [value] * len(confidence) for name, value in shared.items()},
+        **{name: [value] * count for name, value in shared.items()},
         "domain": batch.origins,
         "item": [storable(item) for item in batch.items],
         "label": batch.labels.tolist(),
-        "prediction": np.where(np.isnan(confidence), -1, probabilities.argmax(1)).tolist(),
-        "confidence": confidence,
-        "probabilities": list(probabilities) if run.keep_probabilities else [None] * len(confidence),
+        "prediction": record.predictions.tolist(),
+        "confidence": record.confidences.tolist(),
+        "probabilities": list(record.probabilities.numpy()) if run.keep_probabilities else [None] * count,
     }
     return pa.RecordBatch.from_pydict(columns, SCHEMA)
-
-
-def storable(name: str) -> str:
-    """A file's name need not be valid UTF-8, but a stored one must."""
-    return name.encode(errors="backslashreplace").decode()

@@ -17,6 +17,7 @@ from driftwise.data import Data, Domain, Preprocessing, read, read_class_names
 from driftwise.errors import DriftwiseError
 from driftwise.evaluation.protocols import Pass, passes
 from driftwise.evaluation.spec import DataSpec, ModelSpec, Run
+from driftwise.evaluation.text import storable
 from driftwise.methods import Frozen, resolve
 from driftwise.models import Classifier, load_model
 
@@ -64,8 +65,13 @@ class Setup:
     def check(self) -> None:
         """Raise now whatever the pair of model and images, or of model and method, would raise later."""
         with warnings.catch_warnings(action="ignore"):
-            image = self.preprocessing.normalize(self.data.domains[0].image(0, self.preprocessing))
-            Frozen(self.model.module.to(self.device), normalization=self._normalization)(image[None])
+            frozen = Frozen(self.model.module.to(self.device), normalization=self._normalization)
+            for domain in filter(None, (self.data.domains[0], self.data.source, self.probe)):
+                image = self.preprocessing.normalize(domain.image(0, self.preprocessing))
+                try:
+                    frozen(image[None])
+                except DriftwiseError as error:
+                    raise DriftwiseError(f"{domain.items[0]}: {error} See --size and --channels.") from error
             self._build(self.method, _had_source=self.data.source is not None)
 
     @property
@@ -154,7 +160,8 @@ def _read(spec: DataSpec) -> Data:
     if unknown := [name for name in spec.options if name not in _READ_OPTIONS]:
         raise DriftwiseError(f"Data has no option '{unknown[0]}'. Its options are: {', '.join(_READ_OPTIONS)}.")
     source_domains = None if spec.source else spec.source_domains
-    return read(spec.path, domains=spec.domains, source_domains=source_domains, **spec.options)
+    data = read(spec.path, domains=spec.domains, source_domains=source_domains, **spec.options)
+    return replace(data, domains=tuple(replace(domain, name=storable(domain.name)) for domain in data.domains))
 
 
 def _matched(data: Data, spec: DataSpec, model: Classifier) -> Data:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from driftwise.core import Adapter
 from driftwise.core.monitor import Health
-from driftwise.data import Batch, Preprocessing
+from driftwise.data import Batch, Preprocessing, Stream
+from driftwise.evaluation.metrics import Column, Scores, Tally
 from driftwise.evaluation.protocols import Pass
 
 
@@ -25,6 +26,27 @@ class Record:
     probabilities: Tensor
     seconds: float
     health: Health | None
+
+    @property
+    def confidences(self) -> Tensor:
+        return self.probabilities.amax(1)
+
+    @property
+    def predictions(self) -> Tensor:
+        """-1 where there is no answer, as for an image with NaN values."""
+        return torch.where(self.confidences.isnan(), -1, self.probabilities.argmax(1))
+
+
+def score(
+    adapter: Adapter, stream: Stream, *, batch_size: int = 10, preprocessing: Preprocessing | None = None
+) -> Scores:
+    """Feed `stream` to `adapter` and return the metrics, storing nothing. By default, images are given in [0, 1]."""
+    columns = {Column(domain.name): Tally() for domain in stream.domains}
+    for record in evaluate(adapter, [Pass(stream)], preprocessing or Preprocessing(), batch_size):
+        for name in set(record.batch.origins):
+            own = torch.tensor([origin == name for origin in record.batch.origins])
+            columns[Column(name)].add(record.batch.labels[own], record.predictions[own], record.confidences[own])
+    return Scores({column: tally for column, tally in columns.items() if tally.images})
 
 
 def evaluate(
@@ -52,7 +74,7 @@ def _feed(
                 adapter.reset()
             logits, seconds = _timed(adapter, preprocessing.normalize(batch.images))
             health = None if adapter.monitor is None else adapter.health
-            yield Record(first + number, each.epoch, each.probe, batch, _probabilities(logits), seconds, health)
+            yield Record(first + number, each.epoch, each.probe, batch, probabilities(logits), seconds, health)
 
 
 def _timed(adapter: Adapter, images: Tensor) -> tuple[Tensor, float]:
@@ -64,7 +86,8 @@ def _timed(adapter: Adapter, images: Tensor) -> tuple[Tensor, float]:
     return logits, time.perf_counter() - began - ((onlooker.seconds if onlooker else 0.0) - watched)
 
 
-def _probabilities(logits: Tensor) -> Tensor:
+def probabilities(logits: Tensor) -> Tensor:
+    """A one-logit head has two classes."""
     if logits.shape[1] == 1:
         logits = torch.cat([torch.zeros_like(logits), logits], 1)
     return logits.float().softmax(1)

@@ -12,10 +12,13 @@ import psutil
 import torch
 
 _SAMPLING_SECONDS = 0.01
+_SLACK = 8 * 2**20
 
 
 class PeakMemory:
     """Within a `with` block, `.bytes` is the peak so far: of tensors on a CUDA device, or else of the whole process."""
+
+    _released_at = 0
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -33,10 +36,7 @@ class PeakMemory:
         return self._peak
 
     def __enter__(self) -> Self:
-        # What earlier work has freed must not count against this work.
-        gc.collect()
-        if platform.libc_ver()[0] == "glibc":
-            ctypes.CDLL(None).malloc_trim(0)
+        self._release()
         if self._device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self._device)
         else:
@@ -51,6 +51,14 @@ class PeakMemory:
         """Leave out of the process's peak what the block takes for a moment."""
         with self._sampling:
             yield
+
+    def _release(self) -> None:
+        """What earlier work has let go must not count. A full collection is slow, so a few megabytes may stay."""
+        if self._device.type == "cuda" or abs(self._process.memory_info().rss - PeakMemory._released_at) > _SLACK:
+            gc.collect()
+            if platform.libc_ver()[0] == "glibc":
+                ctypes.CDLL(None).malloc_trim(0)
+            PeakMemory._released_at = self._process.memory_info().rss
 
     def _sample(self) -> None:
         while not self._done.wait(_SAMPLING_SECONDS):

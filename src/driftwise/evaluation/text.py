@@ -1,4 +1,4 @@
-"""Keeping users' names as text in files that a spreadsheet opens."""
+"""Keeping users' names as text, in stored files and in those that a spreadsheet opens."""
 
 import csv
 from collections.abc import Iterable, Sequence
@@ -7,6 +7,11 @@ from pathlib import Path
 from driftwise.core.files import atomic_write
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def storable(name: str) -> str:
+    """A file's name need not be valid UTF-8, but a stored one must."""
+    return name.encode(errors="backslashreplace").decode()
 
 
 def spreadsheet_cell(value: object) -> object:

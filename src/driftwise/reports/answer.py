@@ -4,11 +4,16 @@ from collections.abc import Sequence
 
 from driftwise.reports.summary import LOSS, MethodSummary, Summary
 
-_MOST_NAMED = 3
+_MOST_NAMED = 2
 
 
 def answer(summary: Summary) -> list[str]:
     """A headline, then the sentences that support it."""
+    doubt = "The frozen model is no better than guessing: check the order of the classes, and the preprocessing."
+    return _findings(summary) + ([doubt] if summary.frozen_guesses else [])
+
+
+def _findings(summary: Summary) -> list[str]:
     frozen, images = summary.frozen.accuracy.mean, f"{summary.images:,} images"
     if not summary.adapted:
         return [f"The frozen model scores {frozen:.1f}%", f"No method was run beside it on these {images}."]
@@ -39,8 +44,26 @@ def gain_text(gain: float) -> str:
 
 
 def losses_text(method: MethodSummary) -> str:
-    named, rest = method.losses[:_MOST_NAMED], method.losses[_MOST_NAMED:]
-    return _with_gains(named) + (f" and {len(rest)} more" if rest else "")
+    if len(method.losses) <= _MOST_NAMED:
+        return _with_gains(method.losses)
+    return f"{len(method.losses)} of {len(method.domains)} domains, most on {_with_gains(method.losses[:1])}"
+
+
+def switch_on(summary: Summary) -> str | None:
+    """The line of Python that makes the best method's adapter as it was run, if any method is better."""
+    best = next((method for method in summary.ranked if method.verdict == "better"), None)
+    if best is None:
+        return None
+    run, info = best.results[0].run, best.results[0].info
+    mean, std = (tuple(round(value, 4) for value in info["inputs"]["preprocessing"][name]) for name in ("mean", "std"))
+    arguments = [
+        repr(run.method),
+        *(["source=source"] if info.get("used_source") else []),
+        *([f"normalization=({mean}, {std})"] if set(mean) != {0} or set(std) != {1} else []),
+        *(f"{name}={info['settings'].get(name, value)!r}" for name, value in run.settings.items()),
+        *(f"{name}={value!r}" for name in ("features", "guard", "fast", "graph") if (value := getattr(run, name))),
+    ]
+    return f"adapter = driftwise.adapt(model, {', '.join(arguments)})"
 
 
 def _with_gains(gains: Sequence[tuple[str, float]]) -> str:

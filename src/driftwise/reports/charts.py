@@ -23,7 +23,7 @@ _LINES = ("solid", "dashed", "dotted")
 _MOST_POINTS = 500
 _MOST_NAMED_BORDERS = 32
 _MOST_BORDERS = 120
-_STYLE: Any = {
+STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "driftwise",
     "text.parse_math": False,
@@ -48,20 +48,19 @@ def line_styles(summary: Summary) -> dict[str, tuple[str, str]]:
 
 
 def window_of(summary: Summary) -> int:
-    """In batches: a fiftieth of the stream, but 100 images if the stream has four times as many."""
+    """In batches: a fiftieth of the stream, or 100 images if that is more and fits into a domain twice."""
     result = summary.frozen.results[0]
     steps = len(result.steps.images)
-    return max(1, steps // 50, min(100 // result.run.batch_size, steps // 4))
+    return max(1, steps // 50, min(100 // result.run.batch_size, steps // len(result.steps.borders) // 2))
 
 
 def accuracy_chart(summary: Summary) -> bytes:
     window = window_of(summary)
     with _figure(1, 3.9) as (figure, (axes,)):
-        # The first points would average too few images to mean much.
-        _curves(axes, summary, summary.methods, lambda steps: steps.accuracy(window), skip=window // 2)
+        curves(axes, summary, summary.methods, lambda steps: steps.accuracy(window), window)
         axes.set_ylabel("Accuracy (%)")
         axes.set_ylim(max(axes.get_ylim()[0], -1), min(axes.get_ylim()[1], 101))
-        _mark_stream([axes], summary)
+        mark_stream([axes], summary)
         return _svg(figure)
 
 
@@ -73,7 +72,7 @@ def monitor_chart(summary: Summary) -> bytes | None:
         for axes, name in zip(panels, ("drift", "strength", "collapse"), strict=True):
             # Drift belongs to the input, so one curve shows it.
             methods = monitored[:1] if name == "drift" else [each for each in monitored if each is not summary.frozen]
-            _curves(axes, summary, methods, lambda steps, name=name: steps.health[name])  # type: ignore[misc]
+            curves(axes, summary, methods, lambda steps, name=name: steps.health[name])  # type: ignore[misc]
             axes.set_ylabel(name.capitalize())
             top = max(axes.get_ylim()[1], {"drift": 0.05, "strength": 0.2, "collapse": 0.2}[name])
             axes.set_ylim(-0.03 * top, top)
@@ -83,7 +82,7 @@ def monitor_chart(summary: Summary) -> bytes | None:
             rolled_back = steps.positions[np.diff(steps.health["rollbacks"], prepend=0) > 0][:_MOST_POINTS]
             height = np.full(len(rolled_back), 0.94 * panels[2].get_ylim()[1])
             panels[2].plot(rolled_back, height, "v", color=styles[method.name][0], markersize=5)
-        _mark_stream(panels, summary)
+        mark_stream(panels, summary)
         return _svg(figure)
 
 
@@ -105,7 +104,7 @@ def epochs_chart(summary: Summary) -> bytes | None:
 
 @contextmanager
 def _figure(rows: int, height: float) -> Iterator[tuple[Figure, list[Axes]]]:
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         # The browser draws the text, with its own fonts.
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(figsize=(10.4, height))
@@ -115,19 +114,20 @@ def _figure(rows: int, height: float) -> Iterator[tuple[Figure, list[Axes]]]:
         yield figure, panels
 
 
-def _curves(
-    axes: Axes, summary: Summary, methods: Sequence[MethodSummary], values: Callable[[Steps], NDArray], skip: int = 0
+def curves(
+    axes: Axes, summary: Summary, methods: Sequence[MethodSummary], values: Callable[[Steps], NDArray], window: int = 1
 ) -> None:
-    """One curve for each method: the mean of its seeds."""
-    styles, positions = line_styles(summary), summary.frozen.results[0].steps.positions[skip:]
-    grid = positions[np.linspace(0, len(positions) - 1, min(len(positions), _MOST_POINTS)).astype(int)]
+    """One curve for each method: the mean of its seeds. Each full window is drawn at its middle, over its domain."""
+    styles, edges = line_styles(summary), np.append(0, summary.frozen.results[0].steps.positions)
+    ends = np.linspace(window, len(edges) - 1, min(len(edges) - window, _MOST_POINTS)).astype(int)
+    grid, middles = edges[ends], (edges[ends - window] + edges[ends]) / 2
     for method in methods:
         curve = np.mean([np.interp(grid, each.steps.positions, values(each.steps)) for each in method.results], 0)
         colour, line = styles[method.name]
-        axes.plot(grid, curve, color=colour, linestyle=line, linewidth=1.6, marker="o" if len(grid) < 4 else "")
+        axes.plot(middles, curve, color=colour, linestyle=line, linewidth=1.6, marker="o" if len(grid) < 4 else "")
 
 
-def _mark_stream(panels: Sequence[Axes], summary: Summary) -> None:
+def mark_stream(panels: Sequence[Axes], summary: Summary) -> None:
     """Shade every other domain, and name the domains above the first panel."""
     borders = summary.frozen.results[0].steps.borders
     edges = [*(start for start, _ in borders), summary.images]
@@ -138,7 +138,7 @@ def _mark_stream(panels: Sequence[Axes], summary: Summary) -> None:
         for axes, (start, end) in itertools.product(panels, list(itertools.pairwise(edges))[1::2]):
             axes.axvspan(start, end, color="#64748b", alpha=0.09, linewidth=0)
     if len(borders) <= _MOST_NAMED_BORDERS:
-        names = [_shortened(name) for _, name in borders]
+        names = [shortened(name) for _, name in borders]
         widths = np.diff(edges) / summary.images
         slanted = any(len(name) > 125 * width for name, width in zip(names, widths, strict=True))
         top = panels[0].secondary_xaxis("top")
@@ -148,7 +148,7 @@ def _mark_stream(panels: Sequence[Axes], summary: Summary) -> None:
         top.spines["top"].set_visible(False)
 
 
-def _shortened(name: str) -> str:
+def shortened(name: str) -> str:
     # XML cannot hold control characters.
     name = "".join(character if character.isprintable() else " " for character in name)
     return name if len(name) <= 24 else f"{name[:11]}…{name[-12:]}"

@@ -14,7 +14,7 @@ from driftwise.evaluation.results import (
     read_json,
     read_results,
 )
-from driftwise.evaluation.text import write_csv
+from driftwise.evaluation.text import storable, write_csv
 from driftwise.reports.page import render
 from driftwise.reports.summary import Summary, summarize
 
@@ -33,7 +33,7 @@ def write_report(folder: str | os.PathLike[str]) -> Summary:
     header = (*_OVERALL, "column_mean", "forget_rate", "step_ms", "peak_memory_mb")
     write_csv(folder / OVERALL_FILE, header, _overall_rows(summary))
     with atomic_write(folder / REPORT_FILE) as temporary:
-        temporary.write_text(page, encoding="utf-8")
+        temporary.write_text(storable(page), encoding="utf-8")
     return summary
 
 

@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from driftwise.evaluation.results import SAMPLES_FOLDER, RunResult
 from driftwise.reports import charts
-from driftwise.reports.answer import answer, gain_text, losses_text
+from driftwise.reports.answer import answer, gain_text, switch_on
 from driftwise.reports.summary import LOSS, Summary
 
 _PROTOCOLS = {
@@ -28,7 +28,7 @@ def render(summary: Summary, unfinished: Sequence[str] = ()) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters |= {"gain": gain_text, "losses": losses_text, "data_uri": _data_uri, "grouped": "{:,}".format}
+    pages.filters |= {"gain": gain_text, "data_uri": _data_uri, "grouped": "{:,}".format}
     first = summary.frozen.results[0]
     notes = [note for method in summary.methods for result in method.results for note in result.info.get("notes", ())]
     if unfinished:
@@ -36,6 +36,7 @@ def render(summary: Summary, unfinished: Sequence[str] = ()) -> str:
     return pages.get_template("report.html").render(
         summary=summary,
         answer=answer(summary),
+        switch_on=switch_on(summary),
         run=first.run,
         info=first.info,
         seeds=[result.run.seed for result in summary.frozen.results],

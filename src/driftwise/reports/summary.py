@@ -2,10 +2,13 @@
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
+
+import numpy as np
 
 from driftwise.errors import DriftwiseError
 from driftwise.evaluation.metrics import Spread, paired_error, spread
@@ -42,8 +45,9 @@ class MethodSummary:
 
     @cached_property
     def margin(self) -> float:
-        """About a 95% margin of the gain. Seeds share their images, so more of them do not shrink the images' part."""
+        """About a 95% margin of the gain. Seeds, laps and epochs repeat the images, so they add none."""
         images = statistics.fmean(paired_error(ours.correct(), frozen.correct()) for ours, frozen in self.pairs)
+        images *= math.sqrt(max(Counter(name for _, name in self.results[0].steps.borders).values()))
         return 1.96 * math.hypot(images, (self.gain.deviation or 0) / math.sqrt(len(self.pairs)))
 
     @property
@@ -114,10 +118,9 @@ class MethodSummary:
         return max(result.peak_memory_mb for result in self.results)
 
     @property
-    def rollbacks(self) -> float:
-        """The most that a seed's guard made, counting on through resets."""
-        counts = (result.steps.health.get("rollbacks", [0]) for result in self.results)
-        return max(sum(max(b - a, 0) for a, b in zip([0, *count], count, strict=False)) for count in counts)
+    def rollbacks(self) -> int:
+        """With the first seed. A reset clears the adapter's own count, so its rises are counted."""
+        return int(np.count_nonzero(np.diff(self.results[0].steps.health.get("rollbacks", [0]), prepend=0) > 0))
 
 
 @dataclass(frozen=True)
@@ -132,7 +135,14 @@ class Summary:
 
     @property
     def ranked(self) -> list[MethodSummary]:
-        return sorted(self.adapted, key=lambda method: -method.gain.mean)
+        return sorted(self.adapted, key=lambda method: (-round(method.gain.mean, 1), len(method.losses)))
+
+    @property
+    def frozen_guesses(self) -> bool:
+        """Whether the frozen model is at chance on every domain, as with the wrong class order or preprocessing."""
+        scores = self.frozen.results[0].scores
+        chance = 100 / max(len(scores.pooled().seen), 2)
+        return all(tally.accuracy <= max(1.2 * chance, 1) for tally in scores.columns.values())
 
     @property
     def images(self) -> int:
