@@ -56,6 +56,18 @@ def test_a_video_gives_its_frames_with_their_times(tmp_path, name):
     assert (batch.images.mean((1, 2, 3)) * 255).tolist() == pytest.approx([80, 120, 160], abs=4)
 
 
+def test_a_video_that_breaks_off_keeps_the_frames_before(tmp_path):
+    video = write_video(tmp_path / "clip.mp4", [np.full((16, 32, 3), 40 * step, np.uint8) for step in range(5)])
+    with av.open(str(video)) as container:
+        fourth = list(container.demux())[3]
+        start, size = fourth.pos, fourth.size
+    content = video.read_bytes()
+    video.write_bytes(content[:start] + bytes(size) + content[start + size :])
+    (batch,) = Unlabelled(video).batches(8, Preprocessing())
+    assert batch.errors[:3] == (None, None, None)
+    assert "from frame 3 on" in batch.errors[3]
+
+
 def test_a_phones_video_is_turned_upright(tmp_path):
     frame = np.zeros((16, 32, 3), np.uint8)
     frame[:, :16] = 255  # Held upright, a phone stores the top on the left, and the angle -90.

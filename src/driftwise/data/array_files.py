@@ -74,7 +74,7 @@ class ImageArray:
             raise DriftwiseError(
                 f"The images in {path} are {self._dtype} of shape {self.shape}. Save them as uint8, N×height×width×3."
             )
-        check_size(*sorted(self.shape[1:])[-2:], f"Each image in {path}")
+        check_size(max(self.shape[1:]), sorted(self.shape[1:])[-2], f"Each image in {path}")
         if key is None and path.stat().st_size < self._header_size + math.prod(self.shape) * self._dtype.itemsize:
             raise DriftwiseError(f"{path} is cut short. Copy or download it again.")
         self._lock = threading.Lock()

@@ -64,7 +64,7 @@ def read(
 
 
 def _sorted_by_class(domain: Domain) -> bool:
-    runs = 1 + np.count_nonzero(np.diff(domain.labels))
+    runs = 1 + int(np.count_nonzero(np.diff(domain.labels)))
     return 1 < runs == len(np.unique(domain.labels)) <= len(domain) / 10
 
 

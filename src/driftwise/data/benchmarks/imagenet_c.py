@@ -97,7 +97,9 @@ def _read(path: Path, severity: int = 5, subset: bool | str | os.PathLike[str] =
 def _subset(root: Path, subset: bool | str | os.PathLike[str]) -> list[str]:
     file = beside(root, _SUBSET.name) if isinstance(subset, bool) else Path(subset).expanduser()
     if file is None:
-        raise DriftwiseError(f"The list of ImageNet-C's subset is missing. Put {_SUBSET.url} in {root}.")
+        raise DriftwiseError(
+            f"The list of ImageNet-C's subset is missing. Put {_SUBSET.url} in {root}, or give --subset-list."
+        )
     return [name for (name,) in read_list(file, r"(n\d{8}/\S+)", "n01440764/ILSVRC2012_val_00000293.JPEG")]
 
 

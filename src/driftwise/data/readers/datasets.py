@@ -40,8 +40,8 @@ def read_datasets(datasets: Mapping[str, Any]) -> Data:
     domains, named = [], set()
     for name, dataset in datasets.items():
         if isinstance(dataset, tuple) and len(dataset) == 2 and hasattr(dataset[0], "shape"):
-            labels = check_labels(np.asarray(dataset[1]), len(dataset[0]), f"'{name}'")
-            dataset = list(zip(dataset[0], labels, strict=True))
+            numbers = check_labels(np.asarray(dataset[1]), len(dataset[0]), f"'{name}'")
+            dataset = list(zip(dataset[0], numbers, strict=True))
         if isinstance(dataset, IterableDataset) or not all(hasattr(dataset, a) for a in ("__len__", "__getitem__")):
             raise DriftwiseError(
                 f"Cannot read a {type(dataset).__name__}. Give a path, or a Dataset with a length and items by index."
