@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import torch
@@ -136,6 +137,8 @@ class Adapter(nn.Module):
         self.shapes: Shapes | None = None
         self.executor = Executor(compile=fast, graph=graph)
         device, self._dtype = placement(model)
+        if not (isinstance(seed, Random) or (isinstance(seed, Integral) and 0 <= int(seed) < 2**63)):
+            raise DriftwiseError(f"The seed cannot be {seed!r}. Give a whole number, 0 or more.")
         if multilabel and not self.handles_multilabel:
             raise DriftwiseError(f"{self.name} assumes one class an image. For a multi-label head use auto or tent.")
         if not self.has_source:
@@ -151,7 +154,7 @@ class Adapter(nn.Module):
         self._running = Running(features=features, multilabel=multilabel)
         self._fast = fast
         with self._exclusive(device), _own_draws(seed):
-            self.random = seed if isinstance(seed, Random) else Random(seed)
+            self.random = seed if isinstance(seed, Random) else Random(int(seed))
             self._model_digests = frozenset(weights_by_digest(unwrap(model)))
             self.intake = Intake(normalization, self.needs_images(), torch.promote_types(self._dtype, torch.float32))
             self._predictor = (self.build(model),)
@@ -320,6 +323,10 @@ class Adapter(nn.Module):
             restore(self, before)
         else:
             logits = self.step(x).detach()
+            if self.guard is not None and not logits.isfinite().all():
+                # No window needs to fill to see that this state is lost, and the caller still gets an answer.
+                self._roll_back()
+                logits = self.step(x).detach()
             self._watch(x, logits)
         self.intake.last_frame.fill_(last_frame)
         assert self.shapes is not None
@@ -333,10 +340,14 @@ class Adapter(nn.Module):
         if verdict == "keep":
             self._healthy = snapshot(_learnt(changing_state_of(self)))
         elif verdict == "roll back":
-            restore(self, self._healthy or _learnt(self._initial))
-            # If that state collapses too before a new one is kept, it was not healthy: next time go back to the start.
-            self._healthy = {}
-            self.monitor.note_rollback()
+            self._roll_back()
+
+    def _roll_back(self) -> None:
+        assert self.monitor is not None
+        restore(self, self._healthy or _learnt(self._initial))
+        # If that state collapses too before a new one is kept, it was not healthy: next time go back to the start.
+        self._healthy = {}
+        self.monitor.note_rollback()
 
     def _report_rejected(self, rows: list[int]) -> None:
         if rows:
@@ -370,5 +381,5 @@ def _learnt(state: State) -> State:
 def _own_draws(seed: int | Random) -> Iterator[None]:
     """New layers and data loaders draw from torch's global generator: seed it for them, then put it back."""
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed.seed if isinstance(seed, Random) else seed)
+        torch.default_generator.manual_seed(seed.seed if isinstance(seed, Random) else int(seed))
         yield

@@ -13,8 +13,9 @@ _WARM_UP_CALLS = 3
 class Replay:
     """Calls `function` for real a few times, records it, and replays it from then on."""
 
-    def __init__(self, function: Callable[..., Any], on_failure: Callable[[Exception], None]) -> None:
-        self._function, self._on_failure = function, on_failure
+    def __init__(self, function: Callable[..., Any], pool: Any, on_failure: Callable[[Exception], None]) -> None:
+        """Graphs may share a memory `pool` in any order of replay, since their outputs are copied out at once."""
+        self._function, self._pool, self._on_failure = function, pool, on_failure
         self._calls = 0
         self._graph: torch.cuda.CUDAGraph | None = None
         self._inputs: list[Tensor] = []
@@ -51,6 +52,6 @@ class Replay:
         self._inputs = [tensor.clone() for tensor in tensors]
         graph = torch.cuda.CUDAGraph()
         # Threads that load images may use the GPU meanwhile.
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
             self._outputs = self._function(*self._inputs)
         return graph

@@ -48,6 +48,7 @@ class Executor:
         self.compile, self.graph = compile, graph
         self._prepared: dict[Hashable, dict[Hashable, Callable[..., Any]]] = {}
         self._calls: Counter[Hashable] = Counter()
+        self._pool: Any = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Executor":
         # Prepared pieces write to the original's tensors.
@@ -55,6 +56,7 @@ class Executor:
 
     def forget(self) -> None:
         self._prepared.clear()
+        self._pool = None
 
     def run(self, adapter: nn.Module, piece: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         if not (self.compile or self.graph):
@@ -92,7 +94,8 @@ class Executor:
         if self.graph and tensors[0].is_cuda:
             from driftwise.core.cuda_graph import Replay
 
-            return Replay(function, self.give_up)
+            self._pool = self._pool or torch.cuda.graph_pool_handle()
+            return Replay(function, self._pool, self.give_up)
         return function
 
     def give_up(self, error: Exception | str) -> None:

@@ -1,0 +1,81 @@
+import pytest
+import torch
+from tiny import source_data, stream_data, trained_net
+
+import driftwise
+from driftwise import DriftwiseError
+
+BATCHES, LABELS = stream_data()
+CLEAN, DARK = BATCHES[:13], BATCHES[27:]
+
+
+def health_after(batches, method, model=None, **options):
+    adapter = driftwise.adapt(model or trained_net(), method, **{"monitor": True, **options})
+    for batch in batches:
+        adapter(batch)
+    return adapter.health
+
+
+@pytest.mark.parametrize("source", [None, source_data()])
+def test_drift_and_strength_rise_under_a_shift(source):
+    clean, dark = (health_after(batches, "bn1", source=source) for batches in (CLEAN, DARK))
+    assert dark.drift > 10 * clean.drift > 0
+    assert dark.strength > 2 * clean.strength
+    assert dark.collapse == 0
+    assert health_after(DARK, "source").strength == 0
+
+
+def test_without_stored_statistics_drift_is_measured_from_the_start():
+    model = trained_net()
+    model.bn1, model.bn2, model.bn3 = (torch.nn.GroupNorm(2, width) for width in (8, 12, 16))
+    steady, shifted = (health_after([*CLEAN, *CLEAN, *last], "tent", model) for last in (CLEAN, DARK))
+    assert shifted.drift > 10 * steady.drift
+
+
+def test_watching_changes_no_prediction():
+    watched, plain = (driftwise.adapt(trained_net(), "artta", source=source_data(), monitor=on) for on in (True, False))
+    assert all(torch.equal(watched(batch), plain(batch)) for batch in BATCHES[:5])
+    with pytest.raises(DriftwiseError, match="monitor=True"):
+        plain.health  # noqa: B018
+
+
+def accuracy(adapter, laps):
+    return float(
+        torch.stack([adapter(x).argmax(1) == y for _ in range(laps) for x, y in zip(BATCHES, LABELS, strict=True)])
+        .float()
+        .mean()
+    )
+
+
+def test_the_guard_undoes_a_collapse():
+    bare, guarded = (driftwise.adapt(trained_net(), "tent", lr=1.0, monitor=True, guard=on) for on in (False, True))
+    assert accuracy(bare, 6) < 0.4
+    assert bare.health.collapse > 0.5
+    assert accuracy(guarded, 6) > 0.6
+    assert guarded.health.rollbacks > 0
+
+
+def test_a_guarded_adapter_resumes_with_its_healthy_state(tmp_path):
+    adapter = driftwise.adapt(trained_net(), "tent", lr=0.1, guard=True)
+    accuracy(adapter, 1)
+    adapter.save(tmp_path / "state")
+    loaded, before = driftwise.load(tmp_path / "state", trained_net()), adapter.health.rollbacks
+    assert accuracy(loaded, 6) == accuracy(adapter, 6)
+    assert loaded.health == adapter.health
+    assert loaded.health.rollbacks > before
+
+
+def test_weights_that_turn_nan_are_rolled_back_at_once():
+    adapter = driftwise.adapt(trained_net(), "tent", guard=True)
+    adapter(BATCHES[0])
+    adapter.network.model.bn1.weight.data.fill_(torch.nan)
+    assert adapter(BATCHES[1]).isfinite().all()
+    assert adapter.health.rollbacks == 1
+
+
+@pytest.mark.parametrize("method", ["source", "tent", "artta", "rotta", "auto"])
+def test_a_long_run_of_one_class_does_not_trip_the_guard(method):
+    images, labels = source_data()
+    own, draws = images[labels == 2], torch.Generator().manual_seed(0)
+    batches = [own[torch.randperm(len(own), generator=draws)[:10]] for _ in range(150)]
+    assert health_after(batches, method, source=(images, labels), guard=True).rollbacks == 0
