@@ -82,7 +82,7 @@ def test_code_of_ones_own_must_be_passed_again(tmp_path):
         pass
 
     driftwise.adapt(trained_net(), Own).save(tmp_path / "own")
-    with pytest.raises(DriftwiseError, match="'own'. Pass that one as method="):
+    with pytest.raises(DriftwiseError, match=r"'own'\. Pass that one as method="):
         driftwise.load(tmp_path / "own", trained_net())
     driftwise.adapt(trained_net(), "roid", augmentation=torch.nn.Identity()).save(tmp_path / "views")
     with pytest.raises(DriftwiseError, match="augmentation="):
