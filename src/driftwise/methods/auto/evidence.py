@@ -25,11 +25,6 @@ class Evidence(NamedTuple):
     """The squared distance that needs no shift to explain it, as multiples of one image's and of one class's."""
 
 
-def weigh(rate: Tensor, chance: Tensor, sameness: Tensor) -> Evidence:
-    """`chance` is one over the effective number of pooled images."""
-    return Evidence(rate, sameness, torch.stack([CHANCE_MARGIN * chance, _CLASS_MARGIN * sameness]))
-
-
 def unexplained_share(squared_distance: Tensor, explained: Tensor) -> Tensor:
     """The share of a distance that goes beyond what is explained: exactly 0 if none does."""
     return 1 - (explained / squared_distance).nan_to_num_(1.0).clamp_(max=1).sqrt_()
@@ -44,13 +39,24 @@ class ClassMix(nn.Module):
     def __init__(self, size: tuple[int, ...], shapes: Shapes) -> None:
         super().__init__()
         self.source = nn.Buffer(shapes.zeros(*size) + 1 / shapes.classes)
+        self.source_chance = nn.Buffer(shapes.zeros())
         self.lean = nn.Buffer(shapes.zeros(*size))
         self.spread = nn.Buffer(shapes.zeros())
         self.sameness = nn.Buffer(shapes.zeros() + 1)
 
-    def observe(self, probabilities: Tensor, rate: Tensor) -> None:
+    def calibrate(self, probabilities: Tensor) -> None:
+        # One more image of each class, since a small source misses most of a thousand classes.
+        self.source.copy_((probabilities.sum(0) + 1) / (len(probabilities) + probabilities.shape[-1]))
+        self.source_chance.fill_(1 / len(probabilities))
+
+    def weigh(self, rate: Tensor, chance: Tensor) -> Evidence:
+        """`chance` is one over the effective number of pooled images."""
+        allowance = torch.stack([CHANCE_MARGIN * (chance + self.source_chance), _CLASS_MARGIN * self.sameness])
+        return Evidence(rate, self.sameness, allowance)
+
+    def observe(self, probabilities: Tensor, rate: Tensor, chance: Tensor) -> None:
         lean = probabilities - self.source
         self.lean.lerp_(lean.mean(0), rate)
         self.spread.lerp_(lean.square().sum() / len(lean), rate)
         agreement = self.lean.square().sum() / self.spread.clamp(min=_TINY)
-        self.sameness.copy_((_MISREAD_RUN * agreement).clamp(max=1))
+        self.sameness.copy_((chance + _MISREAD_RUN * (agreement - chance).clamp(min=0)).clamp(max=1))

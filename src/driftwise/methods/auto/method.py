@@ -10,7 +10,7 @@ from driftwise.core import Adapter, Network, captured, settings
 from driftwise.core.probing import Shapes
 from driftwise.core.source import Source
 from driftwise.methods.auto.alignment import Alignment, Pass
-from driftwise.methods.auto.evidence import ClassMix, Evidence, weigh
+from driftwise.methods.auto.evidence import ClassMix, Evidence
 from driftwise.methods.auto.folding import fold_filter
 from driftwise.methods.auto.label_memory import LabelMemory
 from driftwise.methods.auto.layers import AlignedBatchNorm, AlignedOutput, has_scale_and_shift
@@ -69,13 +69,13 @@ class Auto(Adapter):
             x, labels = source.load(part)
             members.append(groups.members(labels))
             self.shared.members = members[-1]
-            probabilities.append(self.network(x).softmax(-1).sum(0))
+            probabilities.append(self.network(x).softmax(-1))
             if self.basis:
                 colour, _, power = self._basis_for(x).analyse(x)
                 colours.append(colour)
                 powers.append(power)
         self.shared.members = None
-        self.mix.source.copy_(torch.stack(probabilities).sum(0) / len(rows))
+        self.mix.calibrate(torch.cat(probabilities))
         for layer in self._alignments():
             layer.finish_calibration()
         if self.filter:
@@ -96,7 +96,7 @@ class Auto(Adapter):
             rate = self.window.advance(describe(colour, power))
         else:
             rate = self.window.advance(describe_any(x))
-        evidence = weigh(rate, self.window.chance, self.mix.sameness)
+        evidence = self.mix.weigh(rate, self.window.chance)
         if self.filter:
             self.filter.observe(colour, power, evidence)
             x = x + self.filter.change(waves, basis)
@@ -105,7 +105,7 @@ class Auto(Adapter):
             logits = self.network(x)
         finally:
             self.shared.evidence = None
-        self.mix.observe(logits.softmax(-1), rate)
+        self.mix.observe(logits.softmax(-1), rate, self.window.chance)
         return self.memory(logits) if self.memory else logits
 
     def _more_cautious(self, evidence: Evidence) -> Evidence:
