@@ -28,6 +28,11 @@ def test_extra_values_come_back(saved):
     assert driftwise.load(saved, trained_net()).extra == {"frame": 10}
 
 
+def test_the_file_has_the_usual_permissions(saved):
+    (other := saved.with_name("other")).touch()
+    assert saved.stat().st_mode == other.stat().st_mode
+
+
 def test_a_state_saved_before_the_first_batch_loads(tmp_path):
     adapter = driftwise.adapt(trained_net(), "roid", seed=4)
     adapter.save(tmp_path / "state")

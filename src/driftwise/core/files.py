@@ -20,7 +20,11 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
     temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
+        temporary.touch()
+        usual_mode = temporary.stat().st_mode
         yield temporary
+        # safetensors writes its files for their owner alone, whatever the umask.
+        temporary.chmod(usual_mode)
         with temporary.open("rb+") as written:
             os.fsync(written.fileno())
         temporary.replace(target)

@@ -1,0 +1,47 @@
+"""The guard's and fast=True's accuracy figures, with a ResNet-20 on corrupted and clean CIFAR-10 images.
+
+    python benchmarks/guard_and_fast.py FOLDER CASE [CASE ...]
+
+FOLDER holds resnet20.safetensors, train.npz, test.npz, orders.npz and corrupted/. Without a case, they are listed.
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+
+import driftwise
+from driftwise.data import read
+from driftwise.models import load_model
+
+CASES = {
+    "tent-reckless": ("corrupted_shuffled", "tent", {"lr": 0.01}),
+    "tent-guarded": ("corrupted_shuffled", "tent", {"lr": 0.01, "guard": True}),
+    "auto-guarded": ("clean_bursty", "auto", {"guard": True}),
+    "tent-guarded-bursty": ("clean_bursty", "tent", {"guard": True}),
+    **{
+        f"{method}-{mode}": ("corrupted_shuffled", method, {"fast": mode == "fast"})
+        for method in ("auto", "tent", "artta")
+        for mode in ("exact", "fast")
+    },
+}
+
+
+def measure(folder: Path, case: str) -> str:
+    order, method, options = CASES[case]
+    model = load_model("builtin:resnet20", folder / "resnet20.safetensors")
+    prepare = model.preprocessing
+    source = read(folder / "train.npz").joined().take(range(2000)).dataset(prepare)
+    data = read(folder / ("corrupted" if order.startswith("corrupted") else "test.npz"))
+    adapter = driftwise.adapt(model.module, method, source=source, normalization=(prepare.mean, prepare.std), **options)
+    batches = data.stream(f"{folder / 'orders.npz'}:{order}").batches(10, prepare)
+    right = torch.cat([adapter(prepare.normalize(batch.images)).argmax(1) == batch.labels for batch in batches])
+    health = f"; at the end {adapter.health}" if options.get("guard") else ""
+    return f"{case} on {order}: {100 * right.float().mean():.2f}% of {len(right):,} images{health}"
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 3 or not set(sys.argv[2:]) <= CASES.keys():
+        sys.exit(f"{__doc__}\nCases: {', '.join(CASES)}")
+    for name in sys.argv[2:]:
+        print(measure(Path(sys.argv[1]), name), flush=True)
