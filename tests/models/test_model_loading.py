@@ -11,12 +11,14 @@ import torchvision
 from PIL import Image
 from safetensors.torch import save_file
 from tiny import TinyNet, trained_net
+from torch import nn
 
 from driftwise.data import Preprocessing
 from driftwise.errors import DriftwiseError, DriftwiseWarning
 from driftwise.models import load_model
 
 TINY = f"{tiny.__file__}:TinyNet"
+TRAINED = f"{tiny.__file__}:trained_net"
 PLAIN = {"mean": 0, "std": 1}
 PICTURE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (30, 41, 3), dtype=np.uint8)).resize((410, 300))
 
@@ -115,21 +117,22 @@ def test_a_wrong_name_gets_its_remedy(spec, message):
 
 def test_flags_give_what_the_model_does_not_bring():
     with pytest.warns(DriftwiseWarning, match="--mean and --std"):
-        assert load_model(TINY).preprocessing == Preprocessing()
-    loaded = load_model(TINY, classes=list("abcde"), preprocessing={"size": 12, "mean": 0.5, "std": None})
+        assert load_model(TRAINED).preprocessing == Preprocessing()
+    loaded = load_model(TRAINED, classes=list("abcde"), preprocessing={"size": 12, "mean": 0.5, "std": None})
     assert loaded.classes == tuple("abcde")
     assert loaded.preprocessing == Preprocessing(size=(12, 12), mean=(0.5,))
     with pytest.raises(DriftwiseError, match="5 classes, but 2 names"):
-        load_model(TINY, classes=["a", "b"], preprocessing=PLAIN)
+        load_model(TRAINED, classes=["a", "b"], preprocessing=PLAIN)
     with pytest.raises(DriftwiseError, match="no setting 'sise'"):
-        load_model(TINY, preprocessing={"sise": 3})
+        load_model(TRAINED, preprocessing={"sise": 3})
     with pytest.raises(DriftwiseError, match="fails on images of 1×12×12"):
-        load_model(TINY, preprocessing={"size": 12, "channels": 1, **PLAIN})
+        load_model(TRAINED, preprocessing={"size": 12, "channels": 1, **PLAIN})
 
 
-def test_loading_leaves_the_global_generator_alone():
+def test_forgotten_weights_are_noticed_and_the_global_generator_is_left_alone():
     before = torch.get_rng_state()
-    assert len({load_model(TINY, preprocessing=PLAIN).weights_hash for _ in range(2)}) == 1
+    with pytest.warns(DriftwiseWarning, match="random weights"):
+        assert len({load_model(TINY, preprocessing=PLAIN).weights_hash for _ in range(2)}) == 1
     assert torch.equal(torch.get_rng_state(), before)
 
 
@@ -137,9 +140,9 @@ def test_own_grey_model_of_one_size_takes_its_head_from_the_weights(tmp_path):
     (tmp_path / "net.py").write_text(
         "from torch.nn import *\n"
         "def build(num_classes):\n"
-        "    return DataParallel(Sequential(Conv2d(1, 2, 3), Flatten(), Linear(72, num_classes)))\n"
+        "    return DataParallel(Sequential(Conv2d(1, 2, 3), Flatten(), LazyLinear(8), Linear(8, num_classes)))\n"
     )
-    state = torch.nn.Sequential(torch.nn.Conv2d(1, 2, 3), torch.nn.Flatten(), torch.nn.Linear(72, 4)).state_dict()
+    state = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(72, 8), nn.Linear(8, 4)).state_dict()
     loaded = load_model(f"{tmp_path / 'net.py'}:build", saved(tmp_path, state), preprocessing=PLAIN)
     assert (loaded.num_classes, loaded.preprocessing.channels) == (4, 1)
 
@@ -183,13 +186,13 @@ def test_transformers_bring_their_processor_and_labels(tmp_path, processor, sett
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", DriftwiseWarning)
         loaded = load_model(f"hf:{tmp_path}")
+        loaded.save(tmp_path / "again.safetensors")
+        assert load_model(tmp_path / "again.safetensors").weights_hash == loaded.weights_hash
     assert_same_weights(loaded.module, model)
     assert loaded.classes == ("cat", "dog")
     assert any("does more than resize" in str(warning.message) for warning in caught) != reproduced
     theirs = processor(PICTURE, return_tensors="pt")["pixel_values"][0]
     assert ((loaded.preprocessing.normalize(loaded.preprocessing(PICTURE)) - theirs).abs().mean() < 0.01) == reproduced
-    loaded.save(tmp_path / "again.safetensors")
-    assert load_model(tmp_path / "again.safetensors").weights_hash == loaded.weights_hash
 
 
 def test_a_saved_model_describes_itself(tmp_path):
@@ -203,7 +206,7 @@ def test_a_saved_model_describes_itself(tmp_path):
 
 def test_a_file_of_weights_never_chooses_the_code_that_runs(tmp_path):
     path = tmp_path / "model.safetensors"
-    load_model(TINY, classes=list("abcde"), preprocessing=PLAIN).save(path)
+    load_model(TRAINED, classes=list("abcde"), preprocessing=PLAIN).save(path)
     with pytest.raises(DriftwiseError, match="run only if you name it"):
         load_model(path)
     assert load_model(TINY, path).classes == tuple("abcde")

@@ -10,7 +10,6 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
@@ -21,6 +20,7 @@ from driftwise.data.unlabelled import UnlabelledBatch
 from driftwise.errors import DriftwiseError
 from driftwise.evaluation.execute import CHECKPOINT_SECONDS, CHECKPOINT_SPACING
 from driftwise.evaluation.images import Progress
+from driftwise.evaluation.loop import probabilities
 from driftwise.evaluation.predict_file import MONITORED, LabelFile
 from driftwise.methods import Frozen, resolve
 from driftwise.models import Classifier
@@ -219,7 +219,7 @@ def _answer(logits: Tensor, classes: tuple[str, ...] | None, multilabel: bool) -
         present = (logits > 0).nonzero().flatten().tolist()
         names = [classes[index] for index in present] if classes and len(classes) == len(logits) else None
         return {"prediction": present, "class": names, "confidence": _rounded(float(logits.abs().min().sigmoid()))}
-    confidence, index = (torch.cat([logits.new_zeros(1), logits]) if len(logits) == 1 else logits).softmax(0).max(0)
+    confidence, index = probabilities(logits[None])[0].max(0)
     return {"prediction": int(index), "class": classes and classes[index], "confidence": _rounded(float(confidence))}
 
 

@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from driftwise.errors import DriftwiseError
-from driftwise.evaluation.journal import storable
-from driftwise.evaluation.text import spreadsheet_cell
+from driftwise.evaluation.text import spreadsheet_cell, storable
 
 MONITORED = ("drift", "strength", "collapse", "rollbacks")
 COLUMNS = ("item", "seconds", "prediction", "class", "confidence", *MONITORED, "error")

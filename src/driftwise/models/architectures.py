@@ -1,4 +1,4 @@
-"""The papers' networks. Attribute names are dictated by the keys of the published checkpoints."""
+"""The built-in networks. Attribute names are dictated by the keys of the published checkpoints."""
 
 import torchvision
 from torch import Tensor, nn
@@ -132,3 +132,11 @@ class BottleneckResNet50(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.fc(self.encoder(x))
+
+
+def digit_network(num_classes: int = 10) -> nn.Module:
+    """The demo's network for grey images, small enough to train in seconds."""
+    layers: list[nn.Module] = []
+    for inputs, outputs, stride in ((1, 16, 2), (16, 32, 1), (32, 48, 2), (48, 64, 2)):
+        layers += [_conv(inputs, outputs, 3, stride), nn.BatchNorm2d(outputs), nn.ReLU()]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, num_classes))

@@ -1,4 +1,4 @@
-"""The papers' source models by short names, each with the preprocessing that its published checkpoint expects."""
+"""The papers' source models and the demo's by short names, each with the preprocessing that its weights expect."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +8,7 @@ from torchvision.models import resnet18, resnet50
 
 from driftwise.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
 from driftwise.errors import DriftwiseError
-from driftwise.models.architectures import BottleneckResNet50, ResNet20, ResNeXt29, WideResNet
+from driftwise.models.architectures import BottleneckResNet50, ResNet20, ResNeXt29, WideResNet, digit_network
 from driftwise.models.blueprint import Blueprint
 from driftwise.models.zoos import from_torchvision
 
@@ -72,6 +72,7 @@ BUILTIN = {
         _normalized(size=(224, 224), resize=(256, 256), mode="squash"),
         start=_bottleneck_on_imagenet,
     ),
+    "digits": _published(digit_network, 10, Preprocessing(size=(28, 28), channels=1)),
 }
 
 

@@ -103,8 +103,8 @@ def saved_class_count(tensors: Mapping[str, Tensor], model: nn.Module) -> int | 
     """The number of classes in a checkpoint, if it differs from the model in that alone."""
     pairs = [
         (tensors[key].shape, own.shape)
-        for key, own in model.state_dict().items()
-        if key in tensors and not nn.parameter.is_lazy(own) and tensors[key].shape != own.shape and _matters(key)
+        for key, own in _sized(model).items()
+        if key in tensors and tensors[key].shape != own.shape and _matters(key)
     ]
     if all(saved and saved[1:] == own[1:] for saved, own in pairs):
         counts = {saved[0] for saved, _ in pairs}
@@ -114,19 +114,20 @@ def saved_class_count(tensors: Mapping[str, Tensor], model: nn.Module) -> int | 
 
 def load_weights(model: nn.Module, tensors: Mapping[str, Tensor], misfit: str) -> None:
     """Load every weight, or raise an error that begins with `misfit` and says what differs."""
-    own = model.state_dict()
+    own = _sized(model)
     reshaped = {
         key: f"{key} (file {tuple(value.shape)}, model {tuple(own[key].shape)})"
         for key, value in tensors.items()
-        if key in own and not nn.parameter.is_lazy(own[key]) and value.shape != own[key].shape and _matters(key)
+        if key in own and value.shape != own[key].shape and _matters(key)
     }
     try:
         result = model.load_state_dict({key: tensors[key] for key in tensors if key not in reshaped}, strict=False)
     except RuntimeError as error:
         raise DriftwiseError(f"{misfit}: {error}") from error
     # safetensors stores a tied weight under one of its names only.
-    filled = {own[key].data_ptr() for key in tensors if key in own and not nn.parameter.is_lazy(own[key])}
-    missing = [key for key in result.missing_keys if key not in reshaped and own[key].data_ptr() not in filled]
+    filled = {own[key].data_ptr() for key in tensors if key in own}
+    present = {key for key, value in own.items() if key in reshaped or value.data_ptr() in filled}
+    missing = [key for key in result.missing_keys if key not in present and not key.endswith("_extra_state")]
     faults = {
         "of another shape": list(reshaped.values()),
         "missing from the file": list(filter(_matters, missing)),
@@ -136,6 +137,12 @@ def load_weights(model: nn.Module, tensors: Mapping[str, Tensor], misfit: str) -
         raise DriftwiseError(
             f"{misfit}. Tensors: {'; '.join(found)}. Name the architecture that these weights were trained with."
         )
+
+
+def _sized(model: nn.Module) -> dict[str, Tensor]:
+    """The model's tensors, but for those of lazy layers, which take their shape from the file."""
+    state = model.state_dict().items()
+    return {key: value for key, value in state if isinstance(value, Tensor) and not nn.parameter.is_lazy(value)}
 
 
 def _matters(key: str) -> bool:

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
+from safetensors.torch import save as serialize
 from torch import nn
 
 from driftwise.core.files import atomic_write
@@ -66,10 +65,8 @@ class Classifier:
         state = state_of(self.module).items()
         tensors = {name: value.to("cpu", memory_format=torch.contiguous_format, copy=True) for name, value in state}
         with atomic_write(path) as temporary:
-            try:
-                save_file(tensors, temporary, {"format": "pt", **self.card(origin)})
-            except SafetensorError as error:
-                raise OSError(error) from error
+            # save_file would make it readable by its owner alone.
+            temporary.write_bytes(serialize(tensors, {"format": "pt", **self.card(origin)}))
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,8 @@ def _load(
             raise DriftwiseError(f"{spec} is an architecture without weights. Give them with --weights, or train it.")
         else:
             module = blueprint.pretrained() if blueprint.pretrained and pretrained else blueprint.build(new_head)
+            if new_head is None and blueprint.pretrained is None:
+                _warn_if_random(module, blueprint.build(None), spec)
         brought = card.preprocessing if card else blueprint.preprocessing
         preprocessing = _preprocessing(module, brought, changes, quiet=new_head is not None)
         count = _count_outputs(module, preprocessing)
@@ -159,6 +161,13 @@ def _with_weights(
         module = blueprint.build(count)
     load_weights(module, tensors, f"The weights {path} do not fit {spec}")
     return module
+
+
+def _warn_if_random(module: nn.Module, twin: nn.Module, spec: str) -> None:
+    pairs = zip(module.parameters(), twin.parameters(), strict=False)
+    if any(nn.parameter.is_lazy(one) or not torch.equal(one, other) for one, other in pairs):
+        message = f"{spec} returns a model with random weights. Give the trained ones with --weights."
+        warnings.warn(message, DriftwiseWarning, stacklevel=4)
 
 
 def _with_new_head(fresh: nn.Module, trained: nn.Module) -> nn.Module:

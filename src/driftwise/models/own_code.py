@@ -4,7 +4,7 @@ import inspect
 
 from torch import nn
 
-from driftwise.core.cloning import plain_copy
+from driftwise.core.cloning import clone, unwrap
 from driftwise.core.files import import_object
 from driftwise.errors import DriftwiseError
 from driftwise.models.blueprint import Blueprint
@@ -22,6 +22,8 @@ def from_file(reference: str) -> Blueprint:
             count = count or 2  # Any number will do until the weights or the data give the right one.
         try:
             module = maker if ready_made else maker(num_classes=count) if sized and count else maker()
+            # The function may hand out one object every time, which loading weights must not alter.
+            module = clone(unwrap(module)) if isinstance(module, nn.Module) else module
         except Exception as error:
             raise DriftwiseError(
                 f"Calling {reference} failed with {error!r}. It must return the model, and need no argument "
@@ -29,7 +31,6 @@ def from_file(reference: str) -> Blueprint:
             ) from error
         if not isinstance(module, nn.Module):
             raise DriftwiseError(f"{reference} returns a {type(module).__name__}. Make it return a torch.nn.Module.")
-        # The function may hand out one object every time, which loading weights must not alter.
-        return plain_copy(module).requires_grad_()
+        return module
 
     return Blueprint(build, needs_weights=sized is not None and sized.default is sized.empty)

@@ -111,7 +111,9 @@ def _split(data: Data, recipe: Recipe, seed: int) -> tuple[Domain, Domain | None
 
 class _Trainer:
     def __init__(self, model: Classifier, recipe: Recipe, images: Domain, device: torch.device, fast: bool) -> None:
-        self.module = model.module.to(device, torch.float32).requires_grad_()
+        self.module = model.module.to(device, torch.float32)
+        if not any(weight.requires_grad for weight in self.module.parameters()):
+            self.module.requires_grad_()
         self.preprocessing, self.recipe, self.images, self.device = model.preprocessing, recipe, images, device
         self.reduced = fast and has_bfloat16(device)
         # BatchNorm cannot train on a last batch of one image, so that is left out.

@@ -47,7 +47,8 @@ def from_timm(name: str) -> Blueprint:
 def timm_preprocessing(config: dict[str, Any]) -> Preprocessing:
     from timm.data import resolve_model_data_config
 
-    return Preprocessing.from_timm(resolve_model_data_config(None, {"chans": None}, config))
+    # timm asks for a model, arguments or a configuration, and an architecture without weights has none of them.
+    return Preprocessing.from_timm(resolve_model_data_config(None, {"in_chans": None}, config))
 
 
 def _timm_classes(config: dict[str, Any]) -> tuple[str, ...] | None:
