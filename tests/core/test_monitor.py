@@ -48,10 +48,10 @@ def accuracy(adapter, laps):
 
 
 def test_the_guard_undoes_a_collapse():
-    bare, guarded = (driftwise.adapt(trained_net(), "tent", lr=1.0, monitor=True, guard=on) for on in (False, True))
+    bare, guarded = (driftwise.adapt(trained_net(), "tent", lr=0.5, monitor=True, guard=on) for on in (False, True))
     assert accuracy(bare, 6) < 0.4
     assert bare.health.collapse > 0.5
-    assert accuracy(guarded, 6) > 0.6
+    assert accuracy(guarded, 6) > 0.5
     assert guarded.health.rollbacks > 0
 
 

@@ -240,3 +240,26 @@ def test_says_what_it_adapts_and_takes_a_selection():
 def test_refusals_name_the_remedy(make, method, options, message):
     with warnings.catch_warnings(action="ignore"), pytest.raises(DriftwiseError, match=message):
         driftwise.adapt(make(), method, **options)
+
+
+class NormalisesInPlace(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x.sub_(0.1))
+
+
+def test_a_model_that_changes_its_input_does_so_once():
+    batch = stream_data()[0][0]
+    given, adapter = batch.clone(), driftwise.adapt(NormalisesInPlace(trained_net()), "cotta", confidence_threshold=0)
+    torch.testing.assert_close(adapter(given), driftwise.adapt(trained_net(), "bn1")(batch - 0.1))
+    assert torch.equal(given, batch)
+
+
+def test_a_final_softmax_and_a_model_under_no_grad_are_named():
+    batch = stream_data()[0][0]
+    with pytest.warns(driftwise.DriftwiseWarning, match="leave out the final softmax"):
+        driftwise.adapt(nn.Sequential(trained_net(), nn.Softmax(1)), "tent")(batch)
+    for method in ("tent", "sar"):
+        with pytest.raises(DriftwiseError, match="No gradient reaches"):
+            driftwise.adapt(Returning(torch.Tensor.detach), method)(batch)
+    with pytest.raises(DriftwiseError, match="type cannot change"):
+        driftwise.adapt(trained_net(), "tent").half()

@@ -16,20 +16,18 @@ from driftwise.core import settings as base
 from driftwise.core.augmentation import cotta_views
 from driftwise.core.cloning import clone, unwrap
 from driftwise.core.execution import Executor, has_bfloat16
-from driftwise.core.guard import Guard
+from driftwise.core.guard import COLLAPSED_ABOVE, Guard
 from driftwise.core.inputs import Intake, Normalization
 from driftwise.core.monitor import Health, Monitor
 from driftwise.core.network import HALF_PRECISION, Network, Running
 from driftwise.core.probing import Shapes, placement, probe
 from driftwise.core.random import Random
 from driftwise.core.source import Source, SourceData
-from driftwise.core.state import State, changing_state_of, restore, snapshot, state_of
+from driftwise.core.state import Snapshot, State, assign, changing_state_of, restore, snapshot, state_of
 from driftwise.core.storage import weights_by_digest, write_state
 from driftwise.errors import DriftwiseError, DriftwiseWarning
 
 Augmentation = Callable[[Tensor], Tensor]
-# The adapter's own bookkeeping, which a rollback must not undo.
-_BOOKKEEPING = ("intake.", "monitor.", "guard.")
 
 
 @dataclass(frozen=True)
@@ -150,7 +148,6 @@ class Adapter(nn.Module):
         self._lock = _Lock()
         self._checked_sizes: set[torch.Size] = set()
         self._initial: State = {}
-        self._healthy: State = {}
         self._running = Running(features=features, multilabel=multilabel)
         self._fast = fast
         with self._exclusive(device), _own_draws(seed):
@@ -198,7 +195,8 @@ class Adapter(nn.Module):
         """Become equal to a newly made adapter."""
         with self._exclusive():
             restore(self, self._initial)
-            self._healthy = {}
+            if self.guard:
+                self.guard.healthy = {}
 
     def copy(self) -> Self:
         """An independent adapter in the same state."""
@@ -225,7 +223,8 @@ class Adapter(nn.Module):
                 "input_size": self.shapes and self.shapes.input,
                 "extra": self.extra if extra is None else dict(extra),
             }
-            groups = {"current": state_of(self), "initial": self._initial, "healthy": self._healthy}
+            healthy = self.guard.healthy if self.guard else {}
+            groups = {"current": state_of(self), "initial": self._initial, "healthy": healthy}
             write_state(path, description, groups, self._model_digests)
 
     def export(self) -> nn.Module:
@@ -269,6 +268,8 @@ class Adapter(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Behind `to`: tensors move, so captured steps are void and the precision is chosen anew."""
+        if fn(self.intake.mean).dtype != self.intake.mean.dtype:
+            raise DriftwiseError("An adapter's type cannot change. Convert the model, and make an adapter from that.")
         super()._apply(fn, recurse)
         self.executor.forget()
         device, dtype = self.intake.mean.device, self.intake.mean.dtype
@@ -322,32 +323,25 @@ class Adapter(nn.Module):
             logits = self.step(x).detach().clone()
             restore(self, before)
         else:
-            logits = self.step(x).detach()
-            if self.guard is not None and not logits.isfinite().all():
-                # No window needs to fill to see that this state is lost, and the caller still gets an answer.
-                self._roll_back()
-                logits = self.step(x).detach()
-            self._watch(x, logits)
+            logits = self.step(x).detach() if self.monitor is None else self._watched_step(x, self.monitor)
         self.intake.last_frame.fill_(last_frame)
         assert self.shapes is not None
         return self.shapes.as_model_logits(logits)
 
-    def _watch(self, x: Tensor, logits: Tensor) -> None:
-        if self.monitor is None:
-            return
-        self.monitor.observe(x, logits)
-        verdict = self.guard and self.guard.judge(self.monitor.collapse, len(x))
-        if verdict == "keep":
-            self._healthy = snapshot(_learnt(changing_state_of(self)))
-        elif verdict == "roll back":
-            self._roll_back()
-
-    def _roll_back(self) -> None:
-        assert self.monitor is not None
-        restore(self, self._healthy or _learnt(self._initial))
-        # If that state collapses too before a new one is kept, it was not healthy: next time go back to the start.
-        self._healthy = {}
-        self.monitor.note_rollback()
+    def _watched_step(self, x: Tensor, monitor: Monitor) -> Tensor:
+        guard, logits = self.guard, self.step(x).detach()
+        if guard and not logits.isfinite().all():
+            # No window needs to fill to see that this state is lost, and the caller still gets an answer.
+            guard.roll_back(self, self._initial)
+            monitor.note_rollback()
+            logits = self.step(x).detach()
+        monitor.observe(x, logits)
+        if guard and monitor.collapse > COLLAPSED_ABOVE:
+            guard.roll_back(self, self._initial)
+            monitor.note_rollback()
+        elif guard:
+            guard.keep_if_healthy(self, monitor.collapse, len(x))
+        return logits
 
     def _report_rejected(self, rows: list[int]) -> None:
         if rows:
@@ -360,21 +354,10 @@ class Adapter(nn.Module):
         with self._exclusive():
             if description["input_size"] is not None:
                 self._accept(self.intake.mean.new_zeros(1, *description["input_size"]))
-            live, saved = state_of(self), groups["current"]
-            if live.keys() != saved.keys():
-                odd = ", ".join(sorted(live.keys() ^ saved.keys())[:3])
-                raise DriftwiseError(f"The state does not fit this model or method ({odd}). Pass the original ones.")
-            for name, tensor in saved.items():
-                # Replay memories take their size and type from the source data.
-                if (live[name].shape, live[name].dtype) != (tensor.shape, tensor.dtype):
-                    owner, _, buffer = name.rpartition(".")
-                    setattr(self.get_submodule(owner), buffer, torch.empty_like(tensor, device=live[name].device))
-            restore(self, saved)
-            self._initial, self._healthy, self.extra = groups["initial"], groups["healthy"], description["extra"]
-
-
-def _learnt(state: State) -> State:
-    return {name: tensor for name, tensor in state.items() if not name.startswith(_BOOKKEEPING)}
+            assign(self, groups["current"])
+            self._initial, self.extra = Snapshot(groups["initial"]), description["extra"]
+            if self.guard:
+                self.guard.healthy = Snapshot(groups["healthy"])
 
 
 @contextmanager

@@ -16,8 +16,8 @@ class Memory(Constant):
     def __init__(self, intake: Intake, random: Random) -> None:
         super().__init__()
         self._shared = (intake, random)
-        self.images = nn.Buffer(torch.empty(0))
-        self.labels = nn.Buffer(torch.empty(0, dtype=torch.long))
+        self.images: Tensor = nn.Buffer(torch.empty(0))
+        self.labels: Tensor = nn.Buffer(torch.empty(0, dtype=torch.long))
 
     def fill(self, source: Source, size: int, balanced: bool = True) -> None:
         self.store(source, self._balanced_rows(source, size) if balanced else source.shuffled(size))

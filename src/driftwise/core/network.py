@@ -25,6 +25,7 @@ class Running:
     channels_last: bool = False
     features: str | None = None
     multilabel: bool = False
+    changes_input: bool = False
 
 
 class Network(nn.Module):
@@ -92,7 +93,9 @@ class Network(nn.Module):
                 f"This method trains the scale and shift of normalisation layers, and the model has none {where}. "
                 "Name other `layers`, or use a method that needs none, such as auto, cotta or lame."
             )
-        return [value.requires_grad_() for value in chosen.values()]
+        for value in chosen.values():
+            value.requires_grad_()
+        return list(chosen.values())
 
     def forward(self, x: Tensor, mode: Mode = "observe", mask: Tensor | None = None, views: int = 1) -> Tensor:
         logits = self.raw_logits(x, mode, mask, views)
@@ -104,6 +107,8 @@ class Network(nn.Module):
         """The logits as the model gives them."""
         self.call.mode, self.call.mask, self.call.views = mode, mask, views
         running, dtype = self.running, x.dtype
+        if running.changes_input:
+            x = x.clone()
         if running.channels_last and x.ndim == 4:
             x = x.contiguous(memory_format=torch.channels_last)
         try:
@@ -153,8 +158,9 @@ class Network(nn.Module):
         for layer in copied._patched.values():
             del layer.forward
         for layer, name in copied._thawed:
-            tensor = layer._parameters.pop(name)
-            layer.register_buffer(name, None if tensor is None else tensor.detach())
+            value = layer.get_parameter(name).detach()
+            delattr(layer, name)
+            layer.register_buffer(name, value)
         for name, tensor in self._tensors(copied.model):
             if name in self._halves:
                 tensor.data = tensor.data.to(self._halves[name])

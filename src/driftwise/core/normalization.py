@@ -143,8 +143,8 @@ class BatchStatistics(Statistics):
             mean, var = moments(x, call.mask)
             enough = call.mask.sum() * values_per_row > 1
             return self.normalize(x, mean.where(enough, self.mean), var.where(enough, self.var), weight, bias)
-        running = (self.mean, self.var) if call.mode == "observe" else (None, None)
-        return F.batch_norm(x, *running, weight, bias, True, self.rate, self.eps)
+        kept_mean, kept_var = (self.mean, self.var) if call.mode == "observe" else (None, None)
+        return F.batch_norm(x, kept_mean, kept_var, weight, bias, True, self.rate, self.eps)
 
     def _adapt_views(self, views: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         precise = views.to(self.mean.dtype)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from driftwise.core.settings import TrainingSettings
 from driftwise.core.state import Buffers
 from driftwise.core.tracing import is_tracing
+from driftwise.errors import DriftwiseError
 
 _BETA1, _BETA2, _EPS = 0.9, 0.999, 1e-8
 Gradients = Sequence[Tensor | None]
@@ -22,17 +23,22 @@ class Optimizer(nn.Module):
         self.settings = settings
         self.first = Buffers(torch.zeros_like(parameter) for parameter in parameters)
         self.second = Buffers(torch.zeros_like(parameter) for parameter in parameters if settings.optimizer == "adam")
-        self.steps = nn.Buffer(torch.zeros((), dtype=torch.float32))
+        self.steps: Tensor = nn.Buffer(torch.zeros((), dtype=torch.float32))
 
-    def gradients(self, loss: Tensor) -> Gradients:
-        return torch.autograd.grad(loss, self.trained, allow_unused=True)
+    def gradients(self, loss: Tensor, also: Sequence[Tensor] = ()) -> Gradients:
+        if not loss.requires_grad:
+            raise DriftwiseError(
+                "No gradient reaches the layers that this method trains: they do not run, or run under no_grad. "
+                "Name other `layers`, or use a method that trains nothing, such as auto."
+            )
+        return torch.autograd.grad(loss, [*self.trained, *also], allow_unused=True)
 
     def minimize(self, loss: Tensor, skip: Tensor | None = None, lr_scale: float = 1.0) -> None:
         self.step(self.gradients(loss), skip, lr_scale)
 
     def minimize_with(self, other: "Optimizer", loss: Tensor) -> None:
         """Step this optimizer and another from one backward pass."""
-        gradients = torch.autograd.grad(loss, self.trained + other.trained, allow_unused=True)
+        gradients = self.gradients(loss, other.trained)
         self.step(gradients[: len(self.trained)])
         other.step(gradients[len(self.trained) :])
 

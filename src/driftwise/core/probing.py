@@ -1,5 +1,6 @@
 """Finding out where a model lives, and what it takes and gives."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from driftwise.core.inputs import shape_remedy
 from driftwise.core.network import Network
-from driftwise.errors import DriftwiseError
+from driftwise.errors import DriftwiseError, DriftwiseWarning
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,14 @@ def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
 def probe(network: Network, x: Tensor, features: bool) -> Shapes:
     """Run the unadapted model on images of the size of `x`, which changes no state."""
     example = x.new_zeros(2, *x.shape[1:])
+
+    def note_change(_: nn.Module, inputs: tuple[Tensor, ...], output: object) -> None:
+        # A model that normalises in place would spoil the batch for the next network, and for the caller.
+        network.running.changes_input |= bool(inputs[0].ne(0.5).any())
+
     try:
-        logits = network.raw_logits(example, "stored")
+        with network.model.register_forward_hook(note_change):
+            logits = network.raw_logits(example + 0.5, "stored")
     except DriftwiseError:
         raise
     except (RuntimeError, ValueError, AssertionError, IndexError, TypeError) as error:
@@ -75,6 +82,9 @@ def probe(network: Network, x: Tensor, features: bool) -> Shapes:
         raise DriftwiseError(f"The model fails on shape {tuple(x.shape)} ({cause}). {shape_remedy(x)}") from error
     if len(logits) != len(example):
         raise DriftwiseError(f"The model does not give one row of logits an image. {shape_remedy(x)}")
+    if logits.shape[1] > 1 and (logits >= 0).all() and torch.allclose(logits.sum(1), logits.new_ones(2), atol=1e-5):
+        message = "The model seems to return probabilities. Adaptation needs logits: leave out the final softmax."
+        warnings.warn(message, DriftwiseWarning, stacklevel=2)
     outputs = logits.shape[1]
     classes = 2 if network.running.multilabel else max(outputs, 2)
     width = network.with_features(example, "stored")[0].shape[1] if features else 0

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
+from driftwise.errors import DriftwiseError
+
 State = dict[str, Tensor]
 
 
@@ -51,6 +53,19 @@ def restore(module: nn.Module, saved: Mapping[str, Tensor]) -> None:
     live = state_of(module)
     for name, tensor in saved.items():
         live[name].copy_(tensor)
+
+
+def assign(module: nn.Module, saved: Mapping[str, Tensor]) -> None:
+    """Take on a whole saved state, in which replay memories have the size and type that source data gave them."""
+    live = state_of(module)
+    if live.keys() != saved.keys():
+        odd = ", ".join(sorted(live.keys() ^ saved.keys())[:3])
+        raise DriftwiseError(f"The state does not fit this model or method ({odd}). Pass the original ones.")
+    for name, tensor in saved.items():
+        if (live[name].shape, live[name].dtype) != (tensor.shape, tensor.dtype):
+            owner, _, buffer = name.rpartition(".")
+            setattr(module.get_submodule(owner), buffer, torch.empty_like(tensor, device=live[name].device))
+    restore(module, saved)
 
 
 def digest(tensor: Tensor) -> str:

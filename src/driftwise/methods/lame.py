@@ -43,7 +43,8 @@ class LAME(Adapter):
     @captured
     def terms(self, x: Tensor) -> tuple[Tensor, Tensor]:
         features, logits = self.network.with_features(x)
-        distances = torch.cdist(*[F.normalize(features, dim=1)] * 2, compute_mode="donot_use_mm_for_euclid_dist")
+        points = F.normalize(features, dim=1)
+        distances = torch.cdist(points, points, compute_mode="donot_use_mm_for_euclid_dist")
         width = distances.sort(1).values[:, min(self.settings.knn, len(x)) - 1].mean()
         affinity = (-distances.square() / (2 * width.square()).clamp(min=1e-30)).exp()
         return -(logits.softmax(1) + 1e-10).log(), affinity

@@ -76,9 +76,9 @@ class RMT(Adapter):
         for rows in order[:_MOST_FOR_PROTOTYPES].split(settings.source_batch):
             images, labels = source.load(rows)
             members = one_hot(labels, counts)
-            self.prototypes += members.T @ self.teacher.with_features(images, "aside")[0]
+            self.prototypes.add_(members.T @ self.teacher.with_features(images, "aside")[0])
             counts += members.sum(0)
-        self.prototypes /= counts.clamp(min=1)[:, None]
+        self.prototypes.div_(counts.clamp(min=1)[:, None])
 
         steps = (
             math.ceil(len(source) / settings.source_batch) if settings.warmup_steps is None else settings.warmup_steps

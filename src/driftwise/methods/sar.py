@@ -56,7 +56,8 @@ class SAR(Replaying):
         entropies = entropy(logits)
         kept = entropies < margin
         first_loss = self.with_replay(masked_mean(entropies, kept), self.network, exemplars)
-        uphill = torch.autograd.grad(first_loss, trained, materialize_grads=True)
+        pairs = zip(self.optimizer.gradients(first_loss), trained, strict=True)
+        uphill = [torch.zeros_like(weight) if gradient is None else gradient for gradient, weight in pairs]
 
         with torch.no_grad():
             here = torch._foreach_mul(trained, 1.0)
