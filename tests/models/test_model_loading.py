@@ -195,6 +195,24 @@ def test_transformers_bring_their_processor_and_labels(tmp_path, processor, sett
     assert ((loaded.preprocessing.normalize(loaded.preprocessing(PICTURE)) - theirs).abs().mean() < 0.01) == reproduced
 
 
+def test_weights_from_save_pretrained_load_under_their_older_keys(tmp_path):
+    import transformers
+
+    def saved_vit(name, **changes):
+        sizes = {"hidden_size": 8, "num_attention_heads": 2, "intermediate_size": 8, "num_hidden_layers": 1}
+        model = transformers.ViTForImageClassification(transformers.ViTConfig(image_size=16, **sizes | changes))
+        model.save_pretrained(tmp_path / name)
+        return model
+
+    saved_vit("base")
+    tuned = saved_vit("tuned", num_labels=3)
+    saved_vit("deeper", num_hidden_layers=2)
+    loaded = load_model(f"hf:{tmp_path / 'base'}", tmp_path / "tuned" / "model.safetensors", preprocessing=PLAIN)
+    assert_same_weights(loaded.module, tuned)
+    with pytest.raises(DriftwiseError, match="not in the model"):
+        load_model(f"hf:{tmp_path / 'base'}", tmp_path / "deeper" / "model.safetensors")
+
+
 def test_a_saved_model_describes_itself(tmp_path):
     state = timm.create_model("test_resnet", num_classes=2).state_dict()
     first = load_model("timm:test_resnet", saved(tmp_path, state), classes=["a", "b"], preprocessing={"size": 40})

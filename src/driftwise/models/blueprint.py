@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from driftwise.core.state import State
 from driftwise.data.preprocessing import Preprocessing
 from driftwise.errors import DriftwiseError
 
@@ -19,7 +20,7 @@ class Blueprint:
         pretrained: Makes it with its published weights, if there are any to fetch.
         classes: The names of the usual classes.
         needs_weights: Whether `build` is known to give a network that is of no use without a file of weights.
-        spare_keys: Entries of published checkpoints that are no weights.
+        translate: Rewrites a checkpoint that is in another form than the module's own state dict.
     """
 
     build: Callable[[int | None], nn.Module]
@@ -27,7 +28,7 @@ class Blueprint:
     preprocessing: Preprocessing | None = None
     classes: tuple[str, ...] | None = None
     needs_weights: bool = False
-    spare_keys: tuple[str, ...] = ()
+    translate: Callable[[State, nn.Module], State] | None = None
 
 
 @contextmanager

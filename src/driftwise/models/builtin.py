@@ -6,6 +6,7 @@ from functools import partial
 from torch import nn
 from torchvision.models import resnet18, resnet50
 
+from driftwise.core.state import State
 from driftwise.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
 from driftwise.errors import DriftwiseError
 from driftwise.models.architectures import BottleneckResNet50, ResNet20, ResNeXt29, WideResNet, digit_network
@@ -23,14 +24,14 @@ def _published(
     *,
     classes: tuple[str, ...] | None = None,
     start: Callable[[], nn.Module] | None = None,
-    spare_keys: tuple[str, ...] = (),
+    translate: Callable[[State, nn.Module], State] | None = None,
 ) -> Blueprint:
     """`start` gives the ImageNet weights that training begins from."""
 
     def build(count: int | None) -> nn.Module:
         return network(num_classes=count or usual_count)
 
-    return Blueprint(build, start, preprocessing, classes, needs_weights=True, spare_keys=spare_keys)
+    return Blueprint(build, start, preprocessing, classes, needs_weights=True, translate=translate)
 
 
 def _imagenet(name: str) -> nn.Module:
@@ -46,12 +47,16 @@ def _bottleneck_on_imagenet() -> nn.Module:
     return network
 
 
+def _without_normalization(tensors: State, _: nn.Module) -> State:
+    """RobustBench keeps the normalisation in two buffers; here it belongs to the preprocessing."""
+    return {key: value for key, value in tensors.items() if key not in ("mu", "sigma")}
+
+
 BUILTIN = {
     "resnet20": _published(ResNet20, 10, _normalized(size=(32, 32)), classes=_CIFAR10),
     "wrn28-10": _published(WideResNet, 10, Preprocessing(size=(32, 32)), classes=_CIFAR10),
-    # RobustBench keeps the normalisation in two buffers; here it belongs to the preprocessing.
     "resnext29": _published(
-        ResNeXt29, 100, Preprocessing(size=(32, 32), mean=(0.5,), std=(0.5,)), spare_keys=("mu", "sigma")
+        ResNeXt29, 100, Preprocessing(size=(32, 32), mean=(0.5,), std=(0.5,)), translate=_without_normalization
     ),
     "clad": _published(
         resnet50,

@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 from torch import nn
 
+from driftwise.core.state import State
 from driftwise.data.preprocessing import Preprocessing
 from driftwise.errors import DriftwiseError, DriftwiseWarning, require
 from driftwise.models.blueprint import Blueprint, fetching
@@ -48,7 +49,30 @@ def from_transformers(name: str) -> Blueprint:
         return module
 
     names = tuple(config.id2label[index] for index in sorted(config.id2label))
-    return Blueprint(build, pretrained, preprocessing, None if names[0] == "LABEL_0" else names)
+    return Blueprint(
+        build, pretrained, preprocessing, None if names[0] == "LABEL_0" else names, translate=_current_keys
+    )
+
+
+def _current_keys(tensors: State, module: Any) -> State:
+    """transformers renames layers between releases, and saves and translates the old names."""
+    own = module.state_dict()
+    if tensors.keys() <= own.keys():
+        return tensors
+    logging = require("transformers", "hf").logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # What does not fit is reported once, by the caller.
+    try:
+        loaded, report = type(module).from_pretrained(
+            None, config=module.config, state_dict=dict(tensors), ignore_mismatched_sizes=True, output_loading_info=True
+        )
+    finally:
+        logging.set_verbosity(verbosity)
+    unfilled = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    renamed = {key: value for key, value in loaded.state_dict().items() if key not in unfilled}
+    # A head of another size is among those that kept their names.
+    kept = {key: value for key, value in tensors.items() if key in own}
+    return renamed | kept | {key: torch.empty(0) for key in report["unexpected_keys"]}
 
 
 def _preprocessing(processor: Any) -> Preprocessing:

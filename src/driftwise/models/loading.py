@@ -154,9 +154,9 @@ def _with_weights(
     blueprint: Blueprint, tensors: Mapping[str, Tensor], card: Card | None, path: Path, spec: str
 ) -> nn.Module:
     module = blueprint.build(card.num_classes if card else None)
-    tensors = {
-        key: value for key, value in match_keys(tensors, module, path).items() if key not in blueprint.spare_keys
-    }
+    tensors = match_keys(tensors, module, path)
+    if blueprint.translate:
+        tensors = blueprint.translate(tensors, module)
     if (count := saved_class_count(tensors, module)) is not None:
         module = blueprint.build(count)
     load_weights(module, tensors, f"The weights {path} do not fit {spec}")

@@ -20,7 +20,10 @@ def make_optimizer(module: nn.Module, recipe: Recipe) -> optim.Optimizer:
         p for layer in module.modules() if isinstance(layer, nn.Linear | nn.BatchNorm1d) for p in layer.parameters()
     }
     body = len(weights) - sum(1 for _ in itertools.takewhile(flat.__contains__, reversed(weights)))
-    groups = [{"params": weights[:body]}, {"params": weights[body:], "lr": recipe.lr * recipe.head_lr_factor}]
+    groups: list[dict[str, Any]] = [
+        {"params": weights[:body]},
+        {"params": weights[body:], "lr": recipe.lr * recipe.head_lr_factor},
+    ]
     shared: dict[str, Any] = {"lr": recipe.lr, "weight_decay": recipe.weight_decay}
     if recipe.optimizer == "sgd":
         return optim.SGD(groups, momentum=recipe.momentum, nesterov=recipe.nesterov and recipe.momentum > 0, **shared)
