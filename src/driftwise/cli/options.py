@@ -80,7 +80,7 @@ class DataOptions:
     subset: Annotated[bool, Parameter(group=DATA, show_default=False)] = False
     """Of ImageNet-C, use only RobustBench's 5,000 images."""
     subset_list: Annotated[str | None, Parameter(group=DATA)] = None
-    """The list of those images, if it is not to be downloaded."""
+    """The list of those images, if it is not in ImageNet-C's folder."""
 
     def spec(self, **more: Any) -> DataSpec:
         """`more` are the other fields of `DataSpec`."""

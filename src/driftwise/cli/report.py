@@ -28,9 +28,10 @@ def show_answer(summary: "Summary", folder: Path) -> None:
     from driftwise.reports.answer import answer, gain_text, losses_text
 
     forgets = summary.frozen.forget_rate is not None
+    several = len(summary.frozen.domains) > 1
     figures = ("Accuracy %", "Gain", *(["Forgets"] if forgets else []), "Time")
     columns = [Column(title, justify="right", no_wrap=True) for title in figures]
-    table = Table(Column("Method", overflow="fold"), *columns, "Loses on", box=box.SIMPLE_HEAD)
+    table = Table(Column("Method", overflow="fold"), *columns, *(["Loses on"] if several else []), box=box.SIMPLE_HEAD)
     for method in summary.methods:
         table.add_row(
             method.name,
@@ -38,7 +39,7 @@ def show_answer(summary: "Summary", folder: Path) -> None:
             "" if method is summary.frozen else gain_text(method.gain.mean),
             *([f"{method.forget_rate}"] if forgets else []),
             f"{method.cost:.1f}x",
-            losses_text(method),
+            *([losses_text(method)] if several else []),
         )
     console = Console(markup=False, emoji=False, highlight=False)
     console.print(table)
