@@ -67,6 +67,7 @@ def reproduce(line):
 def test_a_study_runs_on_its_miniature(root, name):
     study = studies()[name]
     flags = ["--values", FEW_VALUES[study.axis]] if study.axis else []
+    flags += ["--methods", "cotta"] if "future" in name and not study.axis else []
     flags += ["--epochs", "2"] if study.view == "long_term" else []
     assert on_miniatures(root, name, *flags) == 0
 
@@ -122,7 +123,7 @@ def test_own_data_takes_the_papers_settings_and_keeps_apart_from_its_figures(own
     flags = "--data stream --source source.npz --like cladc --methods D --add mine.py:Killed --limit 10"
     assert reproduce(f"artta-table4 {own} {flags} --set artta.lr=0.01") == 0
     rows = read_table(tmp_path / "out/artta-table4.csv")
-    assert list(rows) == ["Source", "D: A + dynamic BN", "killed"]
+    assert list(rows) == ["Source", "D: A + dynamic BN", "Killed"]
     assert list(rows["Source"]) == ["Method", "stream"]
     run = RunResult(tmp_path / "out" / read_rows(tmp_path / "out/artta-table4-runs.csv")[1]["folder"]).run
     assert (run.settings, run.order) == ({"lr": 0.01, "gamma": 0.1, "replay": "none"}, "given")

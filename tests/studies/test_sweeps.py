@@ -62,9 +62,9 @@ def test_paths_are_relative_to_the_file_and_weights_may_follow_the_seed(project)
     assert (run.order, run.method) == (f"{project}/o.npz:a,laps:2", f"{project}/mine.py:Broken")
 
 
-def test_a_file_saved_on_windows_reads_the_same(project):
-    path = write_sweep(project, 'methods = ["tent"]\n')
-    plain = read_sweep(path)
+def test_a_file_typed_loosely_and_saved_on_windows_reads_the_same(project):
+    plain = read_sweep(write_sweep(project, 'methods = ["tent", "bn1"]\nseeds = [1, 2]\nlimit = 5\n'))
+    path = write_sweep(project, 'methods = "tent, bn1"\nseeds = "1,2"\nlimit = "5"\n')
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
     assert read_sweep(path) == plain
 
@@ -77,7 +77,7 @@ def test_a_file_saved_on_windows_reads_the_same(project):
         ('version = 2\nmethods = ["tent"]', "version 2"),
         ('seed = 1\nmethods = ["tent"]', "no key 'seed'. Did you mean 'seeds'"),
         ('seeds = []\nmethods = ["tent"]', "seeds cannot be"),
-        ('batch_size = true\nmethods = ["tent"]', "batch_size cannot be True"),
+        ('batch_size = true\nmethods = ["tent"]', "batch_size cannot be .True"),
         ('methods = ["tnet"]', "no method 'tnet'"),
         ("[methods.tent]\nlrr = 1", "no setting 'lrr'"),
         ("[methods.tent]\nseeds = [1]", "no setting 'seeds'"),
@@ -140,6 +140,14 @@ def test_a_folder_of_other_files_is_left_alone(project, capsys):
     assert sweep(project, 'methods = ["bn1"]') == 1
     assert "holds other files" in capsys.readouterr().err
     assert (project / "out/results.csv").read_text() == "mine"
+
+
+def test_a_stream_s_folder_gives_a_report(project):
+    assert sweep(project, "guard = true\nlimit = 10\n[methods.tent]\nlr = [0.1, 0.2]") == 0
+    (folder,) = (project / "out/runs").iterdir()
+    assert main(["report", str(folder)]) == 0
+    methods = {row["method"] for row in read_rows(folder / "summary.csv")}
+    assert methods == {"source", "tent lr=0.1 guard=true", "tent lr=0.2 guard=true"}
 
 
 def test_a_dry_run_lists_the_runs_and_writes_nothing(project, capsys):

@@ -92,7 +92,8 @@ def failures(outcomes: Sequence[Outcome]) -> list[str]:
 def remarks_of_runs(stream: StreamResults) -> list[str]:
     """What the data and the methods said of themselves, such as being a part of a benchmark or lacking replay."""
     said = (note for method in stream.summary.methods for result in method.results for note in result.info["notes"])
-    return [f"{stream.title}: {note}" for note in dict.fromkeys(said)]
+    benchmark = stream.first.info["benchmark"]
+    return [note if benchmark and benchmark in note else f"{stream.title}: {note}" for note in dict.fromkeys(said)]
 
 
 def _without_folders(text: str) -> str:

@@ -73,7 +73,7 @@ def _rows(study: Study, methods: Sequence[str], add: Sequence[str], values: Sequ
         ]
         found = found or [row for row in own if row.method == name.lower()]
         if not found and name.lower() != FROZEN:
-            found = list(variants({resolve(name).name: _new_row(study, tables, name)}))
+            found = list(variants({name.rpartition(":")[2]: _new_row(study, tables, name)}))
         chosen |= {row.label: row for row in found}
     return with_frozen(list(chosen.values()), FROZEN if study.from_data else "Source")
 

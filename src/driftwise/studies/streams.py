@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from driftwise.core.settings import suggestion
 from driftwise.data.text import split_names
@@ -16,11 +16,16 @@ from driftwise.evaluation.spec import DataSpec, ModelSpec, Protocol, Run
 _MODEL_FAMILIES = ("timm:", "torchvision:", "hf:", "builtin:")
 _ORDER_FILE = re.compile(r"(?:file:)?(.+\.np[yz](?::.+)?)", re.IGNORECASE)
 
-Names = Annotated[
-    tuple[str, ...], BeforeValidator(lambda value: split_names(str(value)) if isinstance(value, str | int) else value)
-]
+
+def _listed(value: Any) -> Any:
+    return split_names(str(value)) if isinstance(value, str | int) else value
+
+
+# 10 may be written "10", but true is not 1.
+Whole = Annotated[int, BeforeValidator(lambda value: str(value) if isinstance(value, bool) else value)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 Commas = Annotated[str, BeforeValidator(lambda value: ",".join(map(str, value)) if isinstance(value, list) else value)]
-Seeds = Annotated[tuple[StrictInt, ...], BeforeValidator(lambda value: [value] if isinstance(value, int) else value)]
+Seeds = Annotated[tuple[Whole, ...], BeforeValidator(_listed)]
 
 
 class Checked(BaseModel):
@@ -60,7 +65,7 @@ class StreamSpec(Checked):
     stages: tuple[Commas, ...] = ()
     """The model's stages from input to output, each as a value of the setting `layers`."""
 
-    data: str
+    data: Annotated[str, Field(min_length=1)]
     domains: Names = ()
     source: str | None = None
     source_domains: Names = ()
@@ -68,12 +73,12 @@ class StreamSpec(Checked):
     corruptions: Commas | None = None
     night: Names = ()
     options: dict[str, Any] = {}
-    limit: StrictInt | None = None
+    limit: Whole | None = None
 
     order: str | None = None
     protocol: Protocol = "continual"
-    epochs: StrictInt = 1
-    batch_size: StrictInt = 10
+    epochs: Whole = 1
+    batch_size: Whole = 10
     seeds: Annotated[Seeds, Field(min_length=1)] = (0,)
     preset: str | None = None
     """Given to each method that has a preset of this name."""

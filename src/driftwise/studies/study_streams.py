@@ -152,8 +152,13 @@ def _departures(ours: StreamSpec, papers: StreamSpec) -> tuple[str, ...]:
         return (",".join(map(str, value)) if isinstance(value, tuple) else str(value)) if value else "none"
 
     keys = [key for key, value in ours if key not in _HARMLESS and value != getattr(papers, key)]
-    settings = [name for name in ours.settings if ours.settings[name] != papers.settings.get(name)]
+    settings = [
+        f"{method}.{key} {value}"
+        for method, own in ours.settings.items()
+        for key, value in own.items()
+        if value != papers.settings.get(method, {}).get(key)
+    ]
     return (
         *(f"{key} {shown(getattr(ours, key))} (the paper: {shown(getattr(papers, key))})" for key in keys),
-        *(f"other settings of {name}" for name in settings),
+        *settings,
     )

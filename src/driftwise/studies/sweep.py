@@ -137,7 +137,7 @@ def _job(name: str, stream: StreamSpec, variant: Variant, seed: int) -> Job:
     settings = {each.name: getattr(chosen, each.name) for each in fields(chosen)}
     settings = {key: value for key, value in settings.items() if value != getattr(defaults, key)}
     method = variant.method if ".py:" in variant.method else kind.name
-    run = replace(stream.run(seed), method=method, settings=settings)
+    run = replace(stream.run(seed), method=method, settings=settings, guard=stream.guard and method != FROZEN)
     run = replace(run, label=labelled(run.name, settings | ({"guard": True} if run.guard else {})))
     # Defaults are left out of the folders' names, so a key that a later release adds changes none of them.
     shared = stream.model_dump(exclude=_NOT_OF_THE_STREAM, exclude_defaults=True)

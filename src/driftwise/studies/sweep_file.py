@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, StrictInt
+from pydantic import Field
 
 from driftwise.data.text import read_text, split_names
 from driftwise.errors import DriftwiseError
 from driftwise.methods import resolve
-from driftwise.studies.streams import Checked, Names, StreamSpec, anchored, parse
+from driftwise.studies.streams import Checked, Names, StreamSpec, Whole, anchored, parse
 from driftwise.studies.sweep import Sweep, Tuning, check_size, grid, variants, with_frozen
 
 FORMAT_VERSION = 1
@@ -22,7 +22,7 @@ _LISTS = ("classes", "stages", "domains", "source_domains", "corruptions", "nigh
 
 class _TuningTable(Checked):
     streams: Names
-    budget: Annotated[StrictInt, Field(ge=1)] | None = None
+    budget: Annotated[Whole, Field(ge=1)] | None = None
     metric: Literal["accuracy", "amca"] = "accuracy"
 
 
@@ -58,7 +58,7 @@ def read_sweep(path: str | os.PathLike[str]) -> Sweep:
     labels: dict[str, list[str]] = {}
     for name, table in stream_tables(content, file).items():
         for label, point in grid(name, table, _LISTS):
-            streams[label] = parse(StreamSpec, anchored(table | point, file.parent), f"{file}, stream '{name}'")
+            streams[label] = parse(StreamSpec, Whole, anchored(table | point, file.parent), f"{file}, stream '{name}'")
             labels.setdefault(name, []).append(label)
         check_size(len(streams))
     if isinstance(methods, str) or (isinstance(methods, list) and all(isinstance(name, str) for name in methods)):
