@@ -65,7 +65,7 @@ def by_stream(streams: dict[str, StudyStream], outcomes: Sequence[Outcome]) -> l
 def unlike_protocols(streams: Sequence[StreamResults], varied: str | None = None) -> list[str]:
     """A warning for each thing in which the runs of one table differ, though they should not."""
     runs = [result.run for stream in streams for method in stream.summary.methods for result in method.results]
-    aspects = {
+    aspects: dict[str, set[object]] = {
         "protocol": {run.protocol for run in runs},
         "batch_size": {run.batch_size for run in runs},
         "epochs": {run.epochs for run in runs},

@@ -35,7 +35,8 @@ def write_runs(outcomes: Sequence[Outcome], path: Path) -> Path:
     """A row for each run, with its figures or its error."""
     rows = []
     for outcome in outcomes:
-        job, figures = outcome.job, [None] * len(_FIGURES)
+        job = outcome.job
+        figures: list[float | None] = [None] * len(_FIGURES)
         if result := outcome.result:
             scores = result.scores
             exact = [scores.pooled().images, scores.accuracy, scores.amca, scores.calibration_error, scores.forget_rate]

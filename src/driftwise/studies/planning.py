@@ -63,7 +63,11 @@ def plan_study(
 def _rows(study: Study, methods: Sequence[str], add: Sequence[str], values: Sequence[float]) -> tuple[Variant, ...]:
     if values and not study.axis:
         raise DriftwiseError(f"{study.name} varies no setting, so it takes no --values. Use --set, or a sweep.")
-    grid = {study.axis: [int(value) if float(value).is_integer() else value for value in values]} if values else {}
+    grid = (
+        {study.axis: [int(value) if float(value).is_integer() else value for value in values]}
+        if study.axis and values
+        else {}
+    )
     tables = {label: table | grid if study.axis in table else table for label, table in study.methods.items()}
     own = variants(tables)
     chosen = {} if methods else {row.label: row for row in own}

@@ -11,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from driftwise.core.settings import suggestion
 from driftwise.data.text import split_names
 from driftwise.errors import DriftwiseError
-from driftwise.evaluation.spec import DataSpec, ModelSpec, Protocol, Run
+from driftwise.evaluation.spec import FROZEN, DataSpec, ModelSpec, Protocol, Run
 
 _MODEL_FAMILIES = ("timm:", "torchvision:", "hf:", "builtin:")
 _ORDER_FILE = re.compile(r"(?:file:)?(.+\.np[yz](?::.+)?)", re.IGNORECASE)
@@ -104,9 +104,8 @@ class StreamSpec(Checked):
             preprocessing=self.preprocessing,
         )
         data = DataSpec(path=self.data, **self._shared_with(DataSpec))
-        return Run(
-            method="source", seed=seed, **self._shared_with(Run) | {"model": model, "data": data, "settings": {}}
-        )
+        shared: dict[str, Any] = self._shared_with(Run) | {"model": model, "data": data, "settings": {}}
+        return Run(method=FROZEN, seed=seed, **shared)
 
     def _shared_with(self, kind: Any) -> dict[str, Any]:
         return {name: value for name, value in self if name in kind.__dataclass_fields__}

@@ -58,7 +58,7 @@ def read_sweep(path: str | os.PathLike[str]) -> Sweep:
     labels: dict[str, list[str]] = {}
     for name, table in stream_tables(content, file).items():
         for label, point in grid(name, table, _LISTS):
-            streams[label] = parse(StreamSpec, Whole, anchored(table | point, file.parent), f"{file}, stream '{name}'")
+            streams[label] = parse(StreamSpec, anchored(table | point, file.parent), f"{file}, stream '{name}'")
             labels.setdefault(name, []).append(label)
         check_size(len(streams))
     if isinstance(methods, str) or (isinstance(methods, list) and all(isinstance(name, str) for name in methods)):
