@@ -20,9 +20,10 @@ CASES = {
     "auto-guarded": ("clean_bursty", "auto", {"guard": True}),
     "tent-guarded-bursty": ("clean_bursty", "tent", {"guard": True}),
     **{
-        f"{method}-{mode}": ("corrupted_shuffled", method, {"fast": mode == "fast"})
+        f"{method}-{mode}-{seed}": ("corrupted_shuffled", method, {"fast": mode == "fast", "seed": seed})
         for method in ("auto", "tent", "artta")
         for mode in ("exact", "fast")
+        for seed in range(3)
     },
 }
 
@@ -31,7 +32,7 @@ def measure(folder: Path, case: str) -> str:
     order, method, options = CASES[case]
     model = load_model("builtin:resnet20", folder / "resnet20.safetensors")
     prepare = model.preprocessing
-    source = read(folder / "train.npz").joined().take(range(2000)).dataset(prepare)
+    source = read(folder / "train.npz").joined().dataset(prepare)
     data = read(folder / ("corrupted" if order.startswith("corrupted") else "test.npz"))
     adapter = driftwise.adapt(model.module, method, source=source, normalization=(prepare.mean, prepare.std), **options)
     batches = data.stream(f"{folder / 'orders.npz'}:{order}").batches(10, prepare)

@@ -67,6 +67,6 @@ def _plain_warnings() -> Iterator[None]:
                 seen.add(str(message))
                 print(f"Note: {message}", file=sys.stderr)
 
-        warnings.showwarning = show  # type: ignore[assignment]
+        warnings.showwarning = show
         warnings.simplefilter("always", DriftwiseWarning)
         yield

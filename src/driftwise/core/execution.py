@@ -1,6 +1,7 @@
 """Running the pieces of a step eagerly, compiled, or as CUDA graphs. Methods only mark their pieces."""
 
 import functools
+import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -45,7 +46,8 @@ class Executor:
     """Keeps a prepared version of each piece for the shapes that recur, and runs the others eagerly."""
 
     def __init__(self, compile: bool = False, graph: bool = False) -> None:
-        self.compile, self.graph = compile, graph
+        # torch's own switch. It leaves the rest of `fast` on, for runs too short to repay compiling.
+        self.compile, self.graph = compile and os.environ.get("TORCH_COMPILE_DISABLE") != "1", graph
         self._prepared: dict[Hashable, dict[Hashable, Callable[..., Any]]] = {}
         self._calls: Counter[Hashable] = Counter()
         self._pool: Any = None

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -148,8 +148,8 @@ def paired_error(ours: NDArray[np.bool_], theirs: NDArray[np.bool_]) -> float:
     return 100 * math.sqrt(wins + losses - (wins - losses) ** 2 / count) / count
 
 
-def windowed(sums: Sequence[float] | NDArray, counts: Sequence[float] | NDArray, window: int) -> NDArray[np.float64]:
+def windowed(sums: ArrayLike, counts: ArrayLike, window: int) -> NDArray[np.float64]:
     """At each position, the ratio of the latest `window` sums to the latest `window` counts (fewer at the start)."""
-    totals = np.cumsum([sums, counts], axis=1, dtype=np.float64)
+    totals = np.array([sums, counts], dtype=np.float64).cumsum(1)
     totals[:, window:] -= totals[:, :-window].copy()
     return totals[0] / totals[1]

@@ -11,6 +11,8 @@ from driftwise.methods.auto.evidence import Evidence, unexplained_share
 
 # Without source data, how far one image lies from the rest is learnt from at least this many.
 _FEWEST_FOR_SPREAD = 30
+# Predictions understate a lean towards a class by about the model's accuracy on it.
+_MOST_LEAN = 2.5
 
 
 @dataclass
@@ -51,8 +53,13 @@ def _floor_for(var: Tensor) -> Tensor:
     return 1e-2 * var.median() + 1e-8
 
 
+def _distance(difference: Tensor) -> Tensor:
+    """Squared, and averaged over the channels."""
+    return 2 * difference.square().mean(-1)
+
+
 def _image_distance(means: Tensor, variances: Tensor, mean: Tensor, var: Tensor, floor: Tensor) -> Tensor:
-    """`Alignment.distance`, to first order, of the average image from its pool."""
+    """`_distance`, to first order, of the average image from its pool."""
     squared, unit = (means - mean).square(), var + floor
     return (squared / unit + ((variances + squared - var) / (2 * unit)).square()).mean()
 
@@ -65,37 +72,49 @@ class Alignment(nn.Module):
         self.shared, self.calibrated = shared, calibrated
         self.source_mean, self.pooled_mean = nn.Buffer(mean.clone()), nn.Buffer(mean.clone())
         self.floor, self.pooled_var = nn.Buffer(_floor_for(var)), nn.Buffer(var.clone())
-        self.source_var = nn.Buffer(var + self.floor)
+        self.source_std = nn.Buffer((var + self.floor).sqrt())
         # The squared distance from the source of the average image, and of the farthest class.
         self.spreads = nn.Buffer(mean.new_ones(2))
-        self.strength = nn.Buffer(mean.new_zeros(()))
+        self.class_differences = nn.Buffer(mean.new_zeros(0, 2 * len(mean)))
+        self.distance = nn.Buffer(mean.new_zeros(()))
+        self.undone = nn.Buffer(mean.new_zeros(2 * len(mean)))
         self._groups: list[Tensor] = []
         self._image_distances: list[Tensor] = []
 
-    def difference(self, mean: Tensor, var: Tensor) -> Shift:
-        return Shift(mean - self.source_mean, (var + self.floor).div_(self.source_var).sqrt_().log_())
+    def _difference(self, mean: Tensor, var: Tensor) -> Tensor:
+        """From the source: each channel's offset in standard deviations, then the log of each one's spread."""
+        return torch.cat(
+            [(mean - self.source_mean).div_(self.source_std), (var + self.floor).sqrt_().div_(self.source_std).log_()],
+            -1,
+        )
 
-    def distance(self, shift: Shift) -> Tensor:
-        """Squared, in the source's standard deviations, and averaged over the channels."""
-        return torch.addcdiv(shift.log_scale.square(), shift.offset.square(), self.source_var).mean(-1)
-
-    def shift(self, difference: Shift | None = None) -> Shift:
-        offset, log_scale = difference or self.difference(self.pooled_mean, self.pooled_var)
-        return Shift(self.strength * offset, self.strength * log_scale)
+    def shift(self) -> Shift:
+        offset, log_scale = self.undone.chunk(2)
+        return Shift(offset * self.source_std, log_scale)
 
     def observe(self, x: Tensor) -> Shift:
         """Take in a batch (rows, channels, ...), and say what to undo."""
-        evidence = self.shared.evidence
-        if evidence is None:
-            self._record(x)
-            return self.shift()
+        with torch.autocast(x.device.type, enabled=False):
+            if self.shared.evidence is None:
+                self._record(x)
+            else:
+                self._weigh(x, self.shared.evidence)
+        return self.shift()
+
+    def _weigh(self, x: Tensor, evidence: Evidence) -> None:
         if self.calibrated:
             _merge(self.pooled_mean, self.pooled_var, *moments(x), evidence.rate)
         else:
             self._pool_with_spread(x, evidence.rate)
-        difference = self.difference(self.pooled_mean, self.pooled_var)
-        self.strength.copy_(unexplained_share(self.distance(difference), self.spreads @ evidence.allowance))
-        return self.shift(difference)
+        difference = self._difference(self.pooled_mean, self.pooled_var)
+        self.distance.copy_(distance := _distance(difference))
+        if len(self.class_differences):
+            # Leave what the predicted classes account for. Nothing is ever added, so wrong predictions cannot grow.
+            expected = evidence.lean @ self.class_differences
+            found = (difference @ expected / (expected @ expected)).nan_to_num_(0.0).clamp_(0, _MOST_LEAN)
+            difference = difference - found * expected
+            distance = _distance(difference)
+        self.undone.copy_(difference * unexplained_share(distance, self.spreads @ evidence.allowance))
 
     def _pool_with_spread(self, x: Tensor, rate: Tensor) -> None:
         """With no source to measure it on, an image's distance comes from the stream, and stands for a class's too."""
@@ -120,7 +139,8 @@ class Alignment(nn.Module):
         _merge(group_means, group_variances, mean, var, counts / totals.clamp(min=1))
         self._image_distances.append(_image_distance(means, variances, mean[0], var[0], _floor_for(var[0])))
 
-    def finish_calibration(self) -> None:
+    def finish_calibration(self, known_classes: int) -> None:
+        """The first `known_classes` had enough images to show in which direction they move the statistics."""
         if not self._groups:
             # The layer never had one row for each image, so nothing is known of it: explain every distance.
             self.spreads.fill_(1e30)
@@ -128,7 +148,11 @@ class Alignment(nn.Module):
         totals, means, variances = self._groups
         self.source_mean.copy_(means[0])
         self.floor.copy_(_floor_for(variances[0]))
-        self.source_var.copy_(variances[0] + self.floor)
+        self.source_std.copy_((variances[0] + self.floor).sqrt())
+        differences = self._difference(means, variances)
+        self.class_differences = differences[1 : 1 + known_classes].clone()
         self.spreads[0] = torch.stack(self._image_distances).mean()
-        self.spreads[1] = self.distance(self.difference(means, variances))[totals[:, 0] > 0].max()
+        self.spreads[1] = _distance(differences)[totals[:, 0] > 0].max()
+        if not known_classes > 1:
+            self.spreads[1] = self.spreads.max()
         self._groups, self._image_distances = [], []

@@ -11,6 +11,12 @@ CHANCE_MARGIN = 2.0
 _CLASS_MARGIN = 1.5
 # A run of one class that is half recognised shows a quarter of the agreement of one that is fully recognised.
 _MISREAD_RUN = 4.0
+# Stored statistics come from augmented images and moving weights, so clean images lie up to this far from them, as a
+# share of one image's squared distance. Once a shift is plain, that matters little.
+_STORED_SLACK, _LEAST_STORED_SLACK = 0.5, 0.05
+_CLASS_PER_IMAGE = 0.6
+_LEAST_DOUBT = 0.01
+_POWER = 3
 _TINY = 1e-12
 
 
@@ -21,6 +27,8 @@ class Evidence(NamedTuple):
     """This batch's share of the pool."""
     sameness: Tensor
     """0 if the pool has the source's mix of classes, 1 if it may be all of one class."""
+    lean: Tensor
+    """How much more often than on the source each known class is predicted."""
     allowance: Tensor
     """The squared distance that needs no shift to explain it, as multiples of one image's and of one class's."""
 
@@ -40,11 +48,13 @@ class ClassMix(nn.Module):
         super().__init__()
         self.source = nn.Buffer(shapes.zeros(*size) + 1 / shapes.classes)
         self.source_chance = nn.Buffer(shapes.zeros())
+        self.known = nn.Buffer(shapes.zeros(0, dtype=torch.long))
         self.lean = nn.Buffer(shapes.zeros(*size))
         self.spread = nn.Buffer(shapes.zeros())
         self.sameness = nn.Buffer(shapes.zeros() + 1)
 
-    def calibrate(self, probabilities: Tensor) -> None:
+    def calibrate(self, probabilities: Tensor, known: Tensor) -> None:
+        self.known = known
         # One more image of each class, since a small source misses most of a thousand classes.
         self.source.copy_((probabilities.sum(0) + 1) / (len(probabilities) + probabilities.shape[-1]))
         self.source_chance.fill_(1 / len(probabilities))
@@ -52,7 +62,26 @@ class ClassMix(nn.Module):
     def weigh(self, rate: Tensor, chance: Tensor) -> Evidence:
         """`chance` is one over the effective number of pooled images."""
         allowance = torch.stack([CHANCE_MARGIN * (chance + self.source_chance), _CLASS_MARGIN * self.sameness])
-        return Evidence(rate, self.sameness, allowance)
+        return Evidence(rate, self.sameness, self.lean.flatten()[self.known], allowance)
+
+    def for_layers(self, evidence: Evidence, distances: Tensor, spreads: Tensor) -> Evidence:
+        """Far beyond any class, drop the allowance for whatever classes might do: the known ones are set aside anyway.
+
+        `distances` and `spreads` are those of all layers, at the last step.
+        """
+        severity = (distances / (_CLASS_MARGIN * spreads[:, 1] + evidence.allowance[0] * spreads[:, 0] + _TINY)).max()
+        unknown = 1 - evidence.lean.square().sum() / self.lean.square().sum().clamp(min=_TINY)
+        doubt = (severity.clamp(min=1) ** -_POWER + unknown).clamp(_LEAST_DOUBT, 1)
+        by_image, by_class = evidence.allowance
+        return evidence._replace(allowance=torch.stack([by_image, doubt * by_class]))
+
+    def for_stored_statistics(self, evidence: Evidence, distances: Tensor, spreads: Tensor) -> Evidence:
+        """The same without source data, where the reference itself is in doubt."""
+        by_image, by_class = evidence.allowance
+        by_class = _CLASS_PER_IMAGE * by_class
+        severity = (distances / (spreads[:, 0] * (by_image + _STORED_SLACK + by_class) + _TINY)).max()
+        slack = (_STORED_SLACK * severity.clamp(min=1) ** -_POWER).clamp(min=_LEAST_STORED_SLACK)
+        return evidence._replace(allowance=torch.stack([by_image + slack, by_class]))
 
     def observe(self, probabilities: Tensor, rate: Tensor, chance: Tensor) -> None:
         lean = probabilities - self.source

@@ -22,7 +22,7 @@ class AlignedBatchNorm(Statistics):
         offset, log_scale = self.alignment.observe(x)
         mean, var = self.layer.running_mean, self.layer.running_var
         self.mean.copy_(offset.add_(mean).addcmul_(log_scale.expm1(), mean - self.alignment.source_mean))
-        self.var.copy_(log_scale.exp_().square_().mul_(var))
+        self.var.copy_(log_scale.exp().square_().mul_(var))
         return self.normalize(x, self.mean, self.var, weight, bias)
 
 

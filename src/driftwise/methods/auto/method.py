@@ -20,11 +20,6 @@ from driftwise.methods.auto.window import Window, describe_any
 
 _MOST_SOURCE_IMAGES = 2000
 _SOURCE_BATCH = 25
-# Stored statistics come from augmented images and moving weights, so clean images lie this far from them at most,
-# as a share of one image's squared distance.
-_STORED_SLACK = 0.5
-_SLACK_ONCE_SHIFTED = 0.05
-_CLASS_PER_IMAGE = 0.6
 
 
 class Auto(Adapter):
@@ -62,8 +57,9 @@ class Auto(Adapter):
 
     @torch.no_grad()
     def prepare(self, source: Source) -> None:
-        groups = Groups(source.labelled_rows()[1])
         rows = source.shuffled(_MOST_SOURCE_IMAGES)
+        listed = source.labelled_rows()[1]
+        groups = Groups(listed, len(rows) / len(listed))
         members, probabilities, colours, powers = [], [], [], []
         for part in rows.tensor_split(max(len(rows) // _SOURCE_BATCH, 1)):
             x, labels = source.load(part)
@@ -75,9 +71,9 @@ class Auto(Adapter):
                 colours.append(colour)
                 powers.append(power)
         self.shared.members = None
-        self.mix.calibrate(torch.cat(probabilities))
+        self.mix.calibrate(torch.cat(probabilities), groups.known)
         for layer in self._alignments():
-            layer.finish_calibration()
+            layer.finish_calibration(len(groups.known))
         if self.filter:
             self.filter.calibrate(torch.cat(colours), torch.cat(powers), torch.cat(members))
 
@@ -100,7 +96,7 @@ class Auto(Adapter):
         if self.filter:
             self.filter.observe(colour, power, evidence)
             x = x + self.filter.change(waves, basis)
-        self.shared.evidence = evidence if self.has_source else self._more_cautious(evidence)
+        self.shared.evidence = self._for_layers(evidence)
         try:
             logits = self.network(x)
         finally:
@@ -108,12 +104,12 @@ class Auto(Adapter):
         self.mix.observe(logits.softmax(-1), rate, self.window.chance)
         return self.memory(logits) if self.memory else logits
 
-    def _more_cautious(self, evidence: Evidence) -> Evidence:
-        """Allow for stored statistics being a poor reference, until some layer has moved well beyond that."""
-        strongest = torch.stack([torch.zeros_like(evidence.rate), *(layer.strength for layer in self._alignments())])
-        slack = (_STORED_SLACK * (1 - 4 * strongest.max())).clamp(min=_SLACK_ONCE_SHIFTED)
-        by_image, by_class = evidence.allowance
-        return evidence._replace(allowance=torch.stack([by_image + slack, _CLASS_PER_IMAGE * by_class]))
+    def _for_layers(self, evidence: Evidence) -> Evidence:
+        if not (layers := self._alignments()):
+            return evidence
+        adjust = self.mix.for_layers if self.has_source else self.mix.for_stored_statistics
+        distances = torch.stack([layer.distance for layer in layers])
+        return adjust(evidence, distances, torch.stack([layer.spreads for layer in layers]))
 
     def export_notes(self) -> list[str]:
         notes = []

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 _MOST_GROUPS = 50
+_FEWEST_TO_KNOW = 20
 
 
 class Groups:
@@ -12,10 +13,12 @@ class Groups:
     A class with one or two images looks as unusual as they do, which errs on the side of caution.
     """
 
-    def __init__(self, labels: Tensor) -> None:
+    def __init__(self, labels: Tensor, share_used: float) -> None:
         counts = labels.sum(0) if labels.ndim == 2 else labels.bincount()
         order = counts.argsort(descending=True, stable=True)[:_MOST_GROUPS]
         self.classes = order[counts[order] > 0]
+        # The classes whose effect can be measured, and found again by the predictions.
+        self.known = order[(counts[order] * share_used >= _FEWEST_TO_KNOW) & (labels.ndim == 1)]
 
     def members(self, labels: Tensor) -> Tensor:
         """(images, groups): whether each image is in each group."""
