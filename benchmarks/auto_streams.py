@@ -109,7 +109,10 @@ PHOTO_CORRUPTIONS = "gaussian_noise,defocus_blur,fog,contrast,jpeg_compression"
 
 GAUNTLET = {
     **{name: Case("resnet20", corrupted, f"orders.npz:{name}") for name in ("corrupted_shuffled", "corrupted_bursty")},
-    **{name: Case("resnet20", cifar, f"orders.npz:{name}") for name in ("clean_shuffled", "clean_bursty", "clean_skewed")},
+    **{
+        name: Case("resnet20", cifar, f"orders.npz:{name}")
+        for name in ("clean_shuffled", "clean_bursty", "clean_skewed")
+    },
     "camvid": Case("camvid", camvid, "given"),
     "pacs": Case("pacs", pacs, "shuffled"),
 }
@@ -119,7 +122,9 @@ DEVELOPMENT = {
     "corrupted_gradual": Case("resnet20", corrupted, "shuffled,first:500,gradual"),
     "corrupted_mixed": Case("resnet20", corrupted, "shuffled,first:300,mixed"),
     "corrupted_laps": Case("resnet20", corrupted, "laps:20,orders.npz:corrupted_shuffled"),
-    "mild": Case("resnet20", partial(fresh_cifar, corruptions="noise:1,fog:1,brightness:1,pixelate:1", count=500), "shuffled"),
+    "mild": Case(
+        "resnet20", partial(fresh_cifar, corruptions="noise:1,fog:1,brightness:1,pixelate:1", count=500), "shuffled"
+    ),
     "photos_resnet50": Case(RESNET50, partial(photos, corruptions=PHOTO_CORRUPTIONS), "shuffled"),
     "photos_vit": Case(VIT, partial(photos, corruptions=PHOTO_CORRUPTIONS, count=60), "shuffled"),
 }
@@ -127,7 +132,9 @@ HELD_OUT = {
     "faults": Case("resnet20", faulty_cifar, "shuffled"),
     "faults_long_runs": Case("resnet20", faulty_cifar, ONE_RUN_A_CLASS),
     "faults_resnet18": Case("pacs", faulty_pacs, "laps:2,shuffled"),
-    "thickening": Case("resnet20", partial(fresh_cifar, corruptions="clean,speckle_noise:1-5", count=500), "shuffled,gradual"),
+    "thickening": Case(
+        "resnet20", partial(fresh_cifar, corruptions="clean,speckle_noise:1-5", count=500), "shuffled,gradual"
+    ),
     "unshifted_resnet18_long_runs": Case("pacs", pacs_photos, f"laps:3,{ONE_RUN_A_CLASS}"),
     "pacs_long_runs": Case("pacs", pacs, f"shuffled,first:700,{ONE_RUN_A_CLASS}"),
 }

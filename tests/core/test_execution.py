@@ -6,6 +6,7 @@ from tiny import source_data, stream_data, trained_net
 
 import driftwise
 from driftwise import DriftwiseWarning
+from driftwise.methods import METHODS
 
 BATCHES, _ = stream_data()
 
@@ -90,3 +91,14 @@ def test_a_copy_does_not_write_to_its_original(compiled):
     adapter(BATCHES[0])
     assert torch.equal(adapter.copy()(BATCHES[1]), adapter(BATCHES[1]))
     assert len(compiled) == 2
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_runs_in_reduced_precision_without_the_compiler(method, compiled, monkeypatch):
+    monkeypatch.setattr("driftwise.core.adapter.has_bfloat16", lambda device: True)
+    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
+    fast, exact = (driftwise.adapt(trained_net(), method, source=source_data(), fast=fast) for fast in (True, False))
+    ours, theirs = (torch.cat([adapter(batch) for batch in BATCHES[:3]]) for adapter in (fast, exact))
+    assert ours.dtype == torch.float32
+    assert (ours.argmax(1) == theirs.argmax(1)).float().mean() >= 0.9
+    assert not compiled

@@ -13,7 +13,6 @@ from driftwise import DriftwiseError
 from driftwise.methods import BN1
 
 BATCHES, _ = stream_data()
-FORMAT_1 = Path(__file__).parent / "states_format_1"
 
 
 @pytest.fixture

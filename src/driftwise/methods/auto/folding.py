@@ -30,10 +30,10 @@ def fold_filter(model: nn.Module, input_filter: InputFilter, basis: Basis) -> No
     colour, offset = input_filter.colour.pooled.cpu().double(), input_filter.offset.cpu().double()
     bias = (kernel.sum((2, 3)) @ (colour + offset) - fitted.sum((2, 3)) @ colour).to(convolution.weight)
     convolution.weight.copy_(torch.einsum("dc,odhw->ochw", colours, fitted))
-    if convolution.bias is None:
-        norm.running_mean.sub_(bias)
-    else:
+    if convolution.bias is not None:
         convolution.bias.add_(bias)
+    elif norm.running_mean is not None:  # without one, the layer takes the bias out with each batch's mean
+        norm.running_mean.sub_(bias)
 
 
 def _correlations(spectrum: Tensor, convolution: nn.Conv2d) -> Tensor:

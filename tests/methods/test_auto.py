@@ -1,0 +1,124 @@
+"""What `auto` promises, on the tiny network and on a little real data. benchmarks/auto.py has the long runs."""
+
+import numpy as np
+import pytest
+import torch
+from tiny import source_data, stream_data, trained_net
+from torch import nn
+
+import driftwise
+from driftwise.methods.auto.evidence import unexplained_share
+from driftwise.methods.auto.spectrum import Basis
+from driftwise.models import load_model
+
+BATCHES, LABELS = stream_data()
+CLEAN, DARK = slice(0, 13), slice(27, 40)
+
+
+def answers(predict, images, batch_size=10):
+    return torch.cat([predict(batch) for batch in images.split(batch_size)])
+
+
+def accuracy(predict, images, labels, batch_size=10):
+    return 100 * (answers(predict, images, batch_size).argmax(1) == labels).float().mean().item()
+
+
+def part(batches):
+    return BATCHES[batches].flatten(0, 1), LABELS[batches].flatten()
+
+
+def test_it_is_the_default_and_trains_nothing():
+    adapter = driftwise.adapt(trained_net())
+    assert (adapter.name, adapter.describe().trained_parameters) == ("auto", 0)
+
+
+def test_without_a_shift_the_logits_are_the_frozen_models():
+    images, _ = part(CLEAN)
+    adapter = driftwise.adapt(trained_net(), source=source_data())
+    torch.testing.assert_close(answers(adapter, images), trained_net()(images), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("batch_size", [1, 10])
+@pytest.mark.parametrize("source", [source_data(), None], ids=["source", "no source"])
+def test_it_gains_in_the_dark(source, batch_size):
+    images, labels = part(DARK)
+    adapter = driftwise.adapt(trained_net(), source=source)
+    assert accuracy(adapter, images, labels, batch_size) > accuracy(trained_net(), images, labels) + 20
+
+
+def test_it_lets_go_when_the_shift_ends():
+    adapter = driftwise.adapt(trained_net(), source=source_data())
+    answers(adapter, part(DARK)[0].repeat(5, 1, 1, 1))
+    images, labels = (half[30:] for half in part(CLEAN))
+    answers(adapter, part(CLEAN)[0][:30])
+    assert accuracy(adapter, images, labels) >= accuracy(trained_net(), images, labels) - 2
+
+
+def test_it_keeps_no_source_image():
+    sizes = []
+    for copies in (1, 5):
+        images, labels = source_data()
+        adapter = driftwise.adapt(trained_net(), source=(images.repeat(copies, 1, 1, 1), labels.repeat(copies)))
+        sizes.append(sum(tensor.numel() for tensor in adapter.state_dict().values()))
+    assert sizes[0] == sizes[1]
+
+
+def test_it_adapts_a_model_with_group_norm():
+    images, labels = source_data()
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Flatten(), nn.Linear(432, 32), nn.GroupNorm(1, 32), nn.ReLU(), nn.Linear(32, 5))
+    adapter = driftwise.adapt(model, source=(images, labels), label_memory=False)
+    shifted = images * torch.linspace(0, 2, 12)
+    moved = (answers(adapter, shifted.repeat(2, 1, 1, 1))[200:].mean(0) - model(images).mean(0)).norm()
+    assert adapter.outputs[0].alignment.undone.any()
+    assert moved < 0.6 * (model(shifted).mean(0) - model(images).mean(0)).norm()
+
+
+@pytest.mark.parametrize(("distance", "explained", "share"), [(4, 1, 0.5), (1, 1, 0), (1, 9, 0), (0, 0, 0), (1, 0, 1)])
+def test_the_unexplained_share(distance, explained, share):
+    assert unexplained_share(torch.tensor(float(distance)), torch.tensor(float(explained))) == share
+
+
+def test_the_frequency_basis_loses_nothing():
+    x = BATCHES[0][..., :9]
+    basis = Basis(x)
+    torch.testing.assert_close(basis.synthesise(*basis.analyse(x)[:2]), x)
+
+
+@pytest.fixture(scope="module")
+def cifar(shared_data):
+    """The model, and a function from a file's name to its first images as the model takes them."""
+    model = load_model("builtin:resnet20", shared_data / "cifar10/resnet20.safetensors")
+
+    def load(name, count):
+        with np.load(shared_data / "cifar10" / name) as file:
+            images = torch.from_numpy(file["images"][:count]).permute(0, 3, 1, 2) / 255
+            return model.preprocessing.normalize(images), torch.from_numpy(file["labels"][:count]).long()
+
+    return model.module.requires_grad_(False), load
+
+
+@pytest.mark.parametrize("with_source", [True, False])
+def test_long_runs_of_one_class_do_no_harm(cifar, with_source):
+    model, load = cifar
+    images, labels = load("test.npz", 2000)
+    rows = torch.cat([(labels == label).nonzero()[:, 0] for label in (0, 3, 6)])
+    adapter = driftwise.adapt(model, source=load("train.npz", 500) if with_source else None, label_memory=False)
+    assert accuracy(adapter, images[rows], labels[rows]) >= accuracy(model, images[rows], labels[rows]) - 0.5
+
+
+def test_label_memory_gains_on_runs_and_keeps_still_without_them(cifar):
+    model, load = cifar
+    images, labels = load("test.npz", 400)
+    frozen = model(images)
+    torch.testing.assert_close(answers(driftwise.adapt(model), images).argmax(1), frozen.argmax(1))
+    runs = labels.argsort(stable=True)
+    assert accuracy(driftwise.adapt(model), images[runs], labels[runs]) > accuracy(model, images, labels) + 3
+
+
+def test_it_undoes_heavy_noise(cifar):
+    model, load = cifar
+    images, labels = load("corrupted/gaussian_noise.npz", 300)
+    adapter = driftwise.adapt(model, source=load("train.npz", 500))
+    assert accuracy(adapter, images, labels) > accuracy(model, images, labels) + 30
