@@ -63,16 +63,17 @@ def test_it_keeps_no_source_image():
     assert sizes[0] == sizes[1]
 
 
-def test_it_adapts_a_model_with_group_norm():
+def test_it_aligns_a_model_with_group_norm():
     images, labels = source_data()
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        model = nn.Sequential(nn.Flatten(), nn.Linear(432, 32), nn.GroupNorm(1, 32), nn.ReLU(), nn.Linear(32, 5))
-    adapter = driftwise.adapt(model, source=(images, labels), label_memory=False)
-    shifted = images * torch.linspace(0, 2, 12)
-    moved = (answers(adapter, shifted.repeat(2, 1, 1, 1))[200:].mean(0) - model(images).mean(0)).norm()
-    assert adapter.outputs[0].alignment.undone.any()
-    assert moved < 0.6 * (model(shifted).mean(0) - model(images).mean(0)).norm()
+        model = nn.Sequential(nn.Linear(432, 32), nn.GroupNorm(1, 32), nn.ReLU(), nn.Linear(32, 5))
+    # Not pictures, so that no input filter does the work.
+    rows = images.flatten(1)
+    shifted = rows + torch.linspace(-2, 2, 432)
+    adapter = driftwise.adapt(model, source=(rows, labels), label_memory=False)
+    adapted = answers(adapter, shifted.repeat(2, 1))[200:]
+    assert (adapted - model(rows)).norm() < 0.6 * (model(shifted) - model(rows)).norm()
 
 
 @pytest.mark.parametrize(("distance", "explained", "share"), [(4, 1, 0.5), (1, 1, 0), (1, 9, 0), (0, 0, 0), (1, 0, 1)])

@@ -11,8 +11,6 @@ from driftwise.methods.auto.evidence import Evidence, unexplained_share
 
 # Without source data, how far one image lies from the rest is learnt from at least this many.
 _FEWEST_FOR_SPREAD = 30
-# Predictions understate a lean towards a class by about the model's accuracy on it.
-_MOST_LEAN = 2.5
 
 
 @dataclass
@@ -109,9 +107,9 @@ class Alignment(nn.Module):
         difference = self._difference(self.pooled_mean, self.pooled_var)
         self.distance.copy_(distance := _distance(difference))
         if len(self.class_differences):
-            # Leave what the predicted classes account for. Nothing is ever added, so wrong predictions cannot grow.
+            # Leave what the predicted classes account for, and no more: a lean that the shift caused then fades.
             expected = evidence.lean @ self.class_differences
-            found = (difference @ expected / (expected @ expected)).nan_to_num_(0.0).clamp_(0, _MOST_LEAN)
+            found = (difference @ expected / (expected @ expected)).nan_to_num_(0.0).clamp_(0, 1)
             difference = difference - found * expected
             distance = _distance(difference)
         self.undone.copy_(difference * unexplained_share(distance, self.spreads @ evidence.allowance))
