@@ -103,6 +103,26 @@ def faulty_pacs(root):
     return with_faults(data := pacs_photos(root), data.domains[0])
 
 
+def _frame(domain, index):
+    """The camera trembles by up to a sixteenth of the picture, and has a little sensor noise."""
+    x, random = np.asarray(to_pil(domain.load(index))), generator(0, "frame", index)
+    reach = len(x) // 16
+    top, left = random.integers(0, 2 * reach + 1, 2)
+    x = np.pad(x, ((reach, reach), (reach, reach), (0, 0)), "reflect")[top : top + x.shape[0], left : left + x.shape[1]]
+    return Image.fromarray((x + random.normal(0, 2, x.shape)).clip(0, 255).round().astype(np.uint8))
+
+
+def filmed(load, images, frames, root):
+    """As in a video, each of a domain's first images stays in view for many frames."""
+
+    def film(domain):
+        shots = domain.take(generator(0, "shots").permutation(len(domain))[:images].repeat(frames))
+        return replace(shots, load=partial(_frame, shots))
+
+    data = load(root)
+    return replace(data, domains=tuple(map(film, data.domains)))
+
+
 ONE_RUN_A_CLASS = "runs:1000000"
 RESNET50, VIT = "timm:resnet50.a1_in1k", "hf:google/vit-base-patch16-224"
 PHOTO_CORRUPTIONS = "gaussian_noise,defocus_blur,fog,contrast,jpeg_compression"
@@ -122,6 +142,8 @@ DEVELOPMENT = {
     "corrupted_gradual": Case("resnet20", corrupted, "shuffled,first:500,gradual"),
     "corrupted_mixed": Case("resnet20", corrupted, "shuffled,first:300,mixed"),
     "corrupted_laps": Case("resnet20", corrupted, "laps:20,orders.npz:corrupted_shuffled"),
+    "clean_filmed": Case("resnet20", partial(filmed, cifar, 150, 25), "given"),
+    "corrupted_filmed": Case("resnet20", partial(filmed, corrupted, 40, 15), "given"),
     "mild": Case(
         "resnet20", partial(fresh_cifar, corruptions="noise:1,fog:1,brightness:1,pixelate:1", count=500), "shuffled"
     ),
@@ -136,6 +158,7 @@ HELD_OUT = {
         "resnet20", partial(fresh_cifar, corruptions="clean,speckle_noise:1-5", count=500), "shuffled,gradual"
     ),
     "unshifted_resnet18_long_runs": Case("pacs", pacs_photos, f"laps:3,{ONE_RUN_A_CLASS}"),
+    "unshifted_resnet18_filmed": Case("pacs", partial(filmed, pacs_photos, 40, 60), "given"),
     "pacs_long_runs": Case("pacs", pacs, f"shuffled,first:700,{ONE_RUN_A_CLASS}"),
 }
 STREAMS = GAUNTLET | DEVELOPMENT | HELD_OUT

@@ -105,13 +105,12 @@ class Alignment(nn.Module):
         else:
             self._pool_with_spread(x, evidence.rate)
         difference = self._difference(self.pooled_mean, self.pooled_var)
-        self.distance.copy_(distance := _distance(difference))
         if len(self.class_differences):
             # Leave what the predicted classes account for, and no more: a lean that the shift caused then fades.
             expected = evidence.lean @ self.class_differences
             found = (difference @ expected / (expected @ expected)).nan_to_num_(0.0).clamp_(0, 1)
             difference = difference - found * expected
-            distance = _distance(difference)
+        self.distance.copy_(distance := _distance(difference))
         self.undone.copy_(difference * unexplained_share(distance, self.spreads @ evidence.allowance))
 
     def _pool_with_spread(self, x: Tensor, rate: Tensor) -> None:

@@ -15,6 +15,8 @@ _MISREAD_RUN = 4.0
 # share of one image's squared distance. Once a shift is plain, that matters little.
 _STORED_SLACK, _LEAST_STORED_SLACK = 0.5, 0.05
 _CLASS_PER_IMAGE = 0.6
+# What may be left of a class's squared distance once the predicted classes are set aside.
+_CLASS_LEFT = 0.6
 _LEAST_DOUBT = 0.01
 _POWER = 3
 _TINY = 1e-12
@@ -65,11 +67,11 @@ class ClassMix(nn.Module):
         return Evidence(rate, self.sameness, self.lean.flatten()[self.known], allowance)
 
     def for_layers(self, evidence: Evidence, distances: Tensor, spreads: Tensor) -> Evidence:
-        """Far beyond any class, drop the allowance for whatever classes might do: the known ones are set aside anyway.
+        """Where the predicted classes leave much unexplained, drop the allowance for whatever classes might do.
 
         `distances` and `spreads` are those of all layers, at the last step.
         """
-        severity = (distances / (_CLASS_MARGIN * spreads[:, 1] + evidence.allowance[0] * spreads[:, 0] + _TINY)).max()
+        severity = (distances / (_CLASS_LEFT * spreads[:, 1] + evidence.allowance[0] * spreads[:, 0] + _TINY)).max()
         unknown = 1 - evidence.lean.square().sum() / self.lean.square().sum().clamp(min=_TINY)
         doubt = (severity.clamp(min=1) ** -_POWER + unknown).clamp(_LEAST_DOUBT, 1)
         by_image, by_class = evidence.allowance
