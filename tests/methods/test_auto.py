@@ -8,6 +8,7 @@ from torch import nn
 
 import driftwise
 from driftwise.methods.auto.evidence import unexplained_share
+from driftwise.methods.auto.novelty import layout
 from driftwise.methods.auto.spectrum import Basis
 from driftwise.models import load_model
 
@@ -87,6 +88,35 @@ def test_the_frequency_basis_loses_nothing():
     torch.testing.assert_close(basis.synthesise(*basis.analyse(x)[:2]), x)
 
 
+def novelty_of(images, batch_size, source=None):
+    basis = Basis(images)
+    adapter = driftwise.adapt(trained_net(), source=source)
+    adapter(images[:1] * 0)
+    return torch.cat([adapter.novelty(layout(basis.analyse(batch)[1])) for batch in images.split(batch_size)])
+
+
+def noise(count):
+    return torch.rand(count, 3, 12, 12, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize("batch_size", [1, 4, 30])
+def test_a_scene_counts_once_whatever_its_brightness(batch_size):
+    frames = noise(3).repeat_interleave(10, 0) * torch.linspace(1, 0.5, 30)[:, None, None, None]
+    assert novelty_of(frames, batch_size).tolist() == ([1] + [0] * 9) * 3
+
+
+def test_a_slow_change_of_scene_counts():
+    first, last = noise(2)
+    frames = torch.stack([first.lerp(last, step) for step in torch.linspace(0, 1, 100)])
+    assert novelty_of(frames, 1)[1:].count_nonzero() > 0
+
+
+def test_a_background_that_the_source_shares_is_no_repeat():
+    images = 0.8 * noise(121)[0] + 0.2 * noise(121)[1:]
+    assert novelty_of(images[:20], 10).sum() == 1
+    assert novelty_of(images[:20], 10, (images[20:], torch.arange(100) % 5)).sum() == 20
+
+
 @pytest.fixture(scope="module")
 def cifar(shared_data):
     """The model, and a function from a file's name to its first images as the model takes them."""
@@ -107,6 +137,15 @@ def test_long_runs_of_one_class_do_no_harm(cifar, with_source):
     rows = torch.cat([(labels == label).nonzero()[:, 0] for label in (0, 3, 6)])
     adapter = driftwise.adapt(model, source=load("train.npz", 500) if with_source else None, label_memory=False)
     assert accuracy(adapter, images[rows], labels[rows]) >= accuracy(model, images[rows], labels[rows]) - 0.5
+
+
+@pytest.mark.parametrize("with_source", [True, False])
+def test_a_video_of_unshifted_scenes_does_no_harm(cifar, with_source):
+    model, load = cifar
+    images, labels = (part.repeat_interleave(25, 0) for part in load("test.npz", 20))
+    frames = torch.stack([image.roll(index % 3, 2) for index, image in enumerate(images)])
+    adapter = driftwise.adapt(model, source=load("train.npz", 500) if with_source else None, label_memory=False)
+    assert accuracy(adapter, frames, labels) >= accuracy(model, frames, labels) - 0.5
 
 
 def test_label_memory_gains_on_runs_and_keeps_still_without_them(cifar):

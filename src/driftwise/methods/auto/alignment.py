@@ -103,7 +103,7 @@ class Alignment(nn.Module):
         if self.calibrated:
             _merge(self.pooled_mean, self.pooled_var, *moments(x), evidence.rate)
         else:
-            self._pool_with_spread(x, evidence.rate)
+            self._pool_with_spread(x, evidence)
         difference = self._difference(self.pooled_mean, self.pooled_var)
         if len(self.class_differences):
             # Leave what the predicted classes account for, and no more: a lean that the shift caused then fades.
@@ -113,13 +113,13 @@ class Alignment(nn.Module):
         self.distance.copy_(distance := _distance(difference))
         self.undone.copy_(difference * unexplained_share(distance, self.spreads @ evidence.allowance))
 
-    def _pool_with_spread(self, x: Tensor, rate: Tensor) -> None:
+    def _pool_with_spread(self, x: Tensor, evidence: Evidence) -> None:
         """With no source to measure it on, an image's distance comes from the stream, and stands for a class's too."""
         means, variances = _image_moments(x)
-        mean = means.mean(0)
+        mean, rate = means.mean(0), evidence.rate
         _merge(self.pooled_mean, self.pooled_var, mean, (variances + (means - mean).square()).mean(0), rate)
         spread = _image_distance(means, variances, self.pooled_mean, self.pooled_var, self.floor)
-        self.spreads.lerp_(spread, rate.clamp(max=len(x) / _FEWEST_FOR_SPREAD))
+        self.spreads.lerp_(spread, rate.minimum(evidence.count / _FEWEST_FOR_SPREAD))
 
     def _record(self, x: Tensor) -> None:
         members = self.shared.members

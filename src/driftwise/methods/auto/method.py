@@ -14,6 +14,7 @@ from driftwise.methods.auto.evidence import ClassMix, Evidence
 from driftwise.methods.auto.folding import fold_filter
 from driftwise.methods.auto.label_memory import LabelMemory
 from driftwise.methods.auto.layers import AlignedBatchNorm, AlignedOutput, has_scale_and_shift
+from driftwise.methods.auto.novelty import Novelty, layout
 from driftwise.methods.auto.source_groups import Groups
 from driftwise.methods.auto.spectrum import Basis, InputFilter, describe, is_picture
 from driftwise.methods.auto.window import Window, describe_any
@@ -49,6 +50,7 @@ class Auto(Adapter):
         example = shapes.zeros(1, *shapes.input)
         size = (shapes.outputs, 2) if self.network.running.multilabel else (shapes.classes,)
         self.basis = Basis(example) if is_picture(shapes.input) else None
+        self.novelty = Novelty(shapes) if self.basis else None
         self.filter = InputFilter(shapes) if self.basis and self.has_source else None
         described = describe(*self.basis.analyse(example)[::2]) if self.basis else describe_any(example)
         self.window = Window(described.shape[1], shapes)
@@ -60,20 +62,23 @@ class Auto(Adapter):
         rows = source.shuffled(_MOST_SOURCE_IMAGES)
         listed = source.labelled_rows()[1]
         groups = Groups(listed, len(rows) / len(listed))
-        members, probabilities, colours, powers = [], [], [], []
+        members, probabilities, colours, powers, layouts = [], [], [], [], []
         for part in rows.tensor_split(max(len(rows) // _SOURCE_BATCH, 1)):
             x, labels = source.load(part)
             members.append(groups.members(labels))
             self.shared.members = members[-1]
             probabilities.append(self.network(x).softmax(-1))
             if self.basis:
-                colour, _, power = self._basis_for(x).analyse(x)
+                colour, waves, power = self._basis_for(x).analyse(x)
                 colours.append(colour)
                 powers.append(power)
+                layouts.append(layout(waves))
         self.shared.members = None
         self.mix.calibrate(torch.cat(probabilities), groups.known)
         for layer in self._alignments():
             layer.finish_calibration(len(groups.known))
+        if self.novelty:
+            self.novelty.calibrate(torch.cat(layouts))
         if self.filter:
             self.filter.calibrate(torch.cat(colours), torch.cat(powers), torch.cat(members))
 
@@ -89,10 +94,10 @@ class Auto(Adapter):
         if self.basis:
             basis = self._basis_for(x)
             colour, waves, power = basis.analyse(x)
-            rate = self.window.advance(describe(colour, power))
-        else:
-            rate = self.window.advance(describe_any(x))
-        evidence = self.mix.weigh(rate, self.window.chance)
+        descriptions = describe(colour, power) if self.basis else describe_any(x)
+        novelty = self.novelty(layout(waves)) if self.novelty else descriptions.new_ones(len(x))
+        rate = self.window.advance(descriptions, novelty)
+        evidence = self.mix.weigh(rate, novelty.sum(), self.window.chance)
         if self.filter:
             self.filter.observe(colour, power, evidence)
             x = x + self.filter.change(waves, basis)

@@ -1,7 +1,5 @@
 """How far back to pool: as long as the input has looked the same."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -41,27 +39,27 @@ class Window(nn.Module):
         self.surprise = nn.Buffer(shapes.zeros(width))
         self.surprise_chance = nn.Buffer(shapes.zeros())
 
-    def advance(self, descriptions: Tensor) -> Tensor:
-        """Take in a batch, and return its share of the pool."""
-        count = len(descriptions)
-        self._shrink_at_change(descriptions)
-        self.length.add_(count).clamp_(max=max(_LONGEST, count))
+    def advance(self, descriptions: Tensor, novelty: Tensor) -> Tensor:
+        """Take in a batch, each image counting as far as it is new, and return the batch's share of the pool."""
+        count = novelty.sum().clamp(min=1e-6)
+        shares = novelty / count
+        self._shrink_at_change(descriptions, shares, count)
+        self.length.add_(count).clamp_(max=max(_LONGEST, len(descriptions)))
         # Later images weigh more, since deep layers saw the first ones before earlier layers had settled.
         rate = 2 * count / (self.length + count)
         self.chance.copy_((1 - rate).square() * self.chance + rate.square() / count)
-        self.mean.lerp_(descriptions.mean(0), rate)
+        self.mean.lerp_(shares @ descriptions, rate)
         # Differences of neighbours give the spread within a domain, whatever the domain does.
         steps = descriptions.diff(dim=0, prepend=self.previous).square() / 2
-        self.var_count.copy_((self.var_count.minimum(self.length + _RECENT) + count).clamp(max=200 + count))
-        self.var.lerp_(steps.minimum(_OUTLIER**2 * self.var + 1e-2).mean(0), count / self.var_count)
+        self.var_count.copy_(self.var_count.minimum(self.length + _RECENT).clamp(max=200) + count)
+        self.var.lerp_(shares @ steps.minimum(_OUTLIER**2 * self.var + 1e-2), count / self.var_count)
         self.previous.copy_(descriptions[-1:])
         return rate
 
-    def _shrink_at_change(self, descriptions: Tensor) -> None:
-        count = len(descriptions)
+    def _shrink_at_change(self, descriptions: Tensor, shares: Tensor, count: Tensor) -> None:
         deviations = ((descriptions - self.mean) * (self.var + 1e-4).rsqrt()).clamp(-_OUTLIER, _OUTLIER)
-        rate = 1 - math.exp(-count / _RECENT)
-        self.surprise.lerp_(deviations.mean(0) * self.length.sign(), rate)
+        rate = -(-count / _RECENT).expm1()
+        self.surprise.lerp_(shares @ deviations * self.length.sign(), rate)
         self.surprise_chance.mul_((1 - rate) ** 2).add_(rate**2 / count)
         expected = CHANCE_MARGIN * (self.surprise_chance + self.chance) + _TOLERATED
         excess = (self.surprise.square().mean() - expected).clamp(min=1e-3)
