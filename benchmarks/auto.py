@@ -38,7 +38,13 @@ class NoGate(Auto):
 class NoChangeDetection(Auto):
     def allocate(self, shapes):
         super().allocate(shapes)
-        self.window._shrink_at_change = lambda descriptions: None
+        self.window._shrink_at_change = lambda *arguments: None
+
+
+class NoNovelty(Auto):
+    def allocate(self, shapes):
+        super().allocate(shapes)
+        self.novelty = None
 
 
 VARIANTS = {
@@ -52,6 +58,7 @@ VARIANTS = {
     "no_filter": {"method": NoFilter, "label_memory": False},
     "no_alignment": {"method": NoAlignment, "label_memory": False},
     "no_gate": {"method": NoGate, "label_memory": False},
+    "no_novelty": {"method": NoNovelty, "label_memory": False},
     "no_change_detection": {"method": NoChangeDetection, "label_memory": False},
 }
 
