@@ -19,7 +19,7 @@ from driftwise.evaluation.memory import PeakMemory
 from driftwise.methods import Frozen, resolve
 from driftwise.models import Classifier
 
-MODES: dict[str, dict[str, bool]] = {
+MODES: dict[str, dict[str, Any]] = {
     "exact": {},
     "fast": {"fast": True},
     "graph": {"graph": True},

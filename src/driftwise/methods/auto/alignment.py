@@ -73,7 +73,7 @@ class Alignment(nn.Module):
         self.source_std = nn.Buffer((var + self.floor).sqrt())
         # The squared distance from the source of the average image, and of the farthest class.
         self.spreads = nn.Buffer(mean.new_ones(2))
-        self.class_differences = nn.Buffer(mean.new_zeros(0, 2 * len(mean)))
+        self.class_differences: Tensor = nn.Buffer(mean.new_zeros(0, 2 * len(mean)))
         self.distance = nn.Buffer(mean.new_zeros(()))
         self.undone = nn.Buffer(mean.new_zeros(2 * len(mean)))
         self._groups: list[Tensor] = []
@@ -119,7 +119,7 @@ class Alignment(nn.Module):
         mean, rate = means.mean(0), evidence.rate
         _merge(self.pooled_mean, self.pooled_var, mean, (variances + (means - mean).square()).mean(0), rate)
         spread = _image_distance(means, variances, self.pooled_mean, self.pooled_var, self.floor)
-        self.spreads.lerp_(spread, rate.minimum(evidence.count / _FEWEST_FOR_SPREAD))
+        self.spreads.lerp_(spread, rate.minimum(evidence.new_images / _FEWEST_FOR_SPREAD))
 
     def _record(self, x: Tensor) -> None:
         members = self.shared.members

@@ -27,7 +27,7 @@ class Evidence(NamedTuple):
 
     rate: Tensor
     """This batch's share of the pool."""
-    count: Tensor
+    new_images: Tensor
     """How many independent images this batch is worth."""
     sameness: Tensor
     """0 if the pool has the source's mix of classes, 1 if it may be all of one class."""
@@ -52,7 +52,7 @@ class ClassMix(nn.Module):
         super().__init__()
         self.source = nn.Buffer(shapes.zeros(*size) + 1 / shapes.classes)
         self.source_chance = nn.Buffer(shapes.zeros())
-        self.known = nn.Buffer(shapes.zeros(0, dtype=torch.long))
+        self.known: Tensor = nn.Buffer(shapes.zeros(0, dtype=torch.long))
         self.lean = nn.Buffer(shapes.zeros(*size))
         self.spread = nn.Buffer(shapes.zeros())
         self.sameness = nn.Buffer(shapes.zeros() + 1)
@@ -63,10 +63,10 @@ class ClassMix(nn.Module):
         self.source.copy_((probabilities.sum(0) + 1) / (len(probabilities) + probabilities.shape[-1]))
         self.source_chance.fill_(1 / len(probabilities))
 
-    def weigh(self, rate: Tensor, count: Tensor, chance: Tensor) -> Evidence:
+    def weigh(self, rate: Tensor, new_images: Tensor, chance: Tensor) -> Evidence:
         """`chance` is one over the effective number of pooled images."""
         allowance = torch.stack([CHANCE_MARGIN * (chance + self.source_chance), _CLASS_MARGIN * self.sameness])
-        return Evidence(rate, count, self.sameness, self.lean.flatten()[self.known], allowance)
+        return Evidence(rate, new_images, self.sameness, self.lean.flatten()[self.known], allowance)
 
     def for_layers(self, evidence: Evidence, distances: Tensor, spreads: Tensor) -> Evidence:
         """Where the predicted classes leave much unexplained, drop the allowance for whatever classes might do.

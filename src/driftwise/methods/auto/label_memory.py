@@ -35,7 +35,7 @@ class LabelMemory(nn.Module):
         self.stickiness = nn.Buffer(chains[:, 0].clone().view(-1, 1, *per_class), persistent=False)
         self.uptake = nn.Buffer(chains[:, 1].clone().view(-1, 1, *per_class), persistent=False)
         self.temperatures = nn.Buffer(temperatures.view(-1, *per_class), persistent=False)
-        self.belief = nn.Buffer(shapes.zeros(len(chains), readings, *size) + 1 / shapes.classes)
+        self.belief: Tensor = nn.Buffer(shapes.zeros(len(chains), readings, *size) + 1 / shapes.classes)
         self.scores = nn.Buffer(shapes.zeros(len(chains), readings, *size[:-1], 1))
         self.trust = nn.Buffer(shapes.zeros(*size[:-1], 1))
         self.usual = nn.Buffer(shapes.zeros(readings, *size) + 1 / shapes.classes)

@@ -1,7 +1,9 @@
 """The adapter that puts the parts together."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -130,9 +132,9 @@ class Auto(Adapter):
     @torch.no_grad()
     def exported(self) -> nn.Module:
         model = self.network.export()
-        for output in self.outputs:
+        for output in cast(Iterable[AlignedOutput], self.outputs):
             output.fold_into(model)
-        if self._filters():
+        if self._filters() and self.filter and self.basis:
             fold_filter(model, self.filter, self.basis)
         return model
 
