@@ -230,6 +230,24 @@ def test_a_file_of_weights_never_chooses_the_code_that_runs(tmp_path):
     assert load_model(TINY, path).classes == tuple("abcde")
 
 
+def test_a_model_file_of_format_1_opens_whole(tmp_path):
+    # As a release wrote it, so never change this text.
+    description = (
+        '{"version": 1, "model": "tiny.py:TinyNet", "num_classes": 5, "classes": ["a", "b", "c", "d", "e"], '
+        '"preprocessing": {"size": [12, 12], "crop_fraction": 0.875, "resize": null, "mode": "center", '
+        '"interpolation": "bicubic", "antialias": true, "mean": [0.1, 0.2, 0.3], "std": [0.4, 0.5, 0.6], '
+        '"channels": 3}, "origin": {}}'
+    )
+    path = tmp_path / "old.safetensors"
+    save_file(trained_net().state_dict(), path, {"format": "pt", "driftwise_model": description})
+    model = load_model(TINY, path)
+    assert model.classes == tuple("abcde")
+    assert model.preprocessing == Preprocessing(
+        size=(12, 12), crop_fraction=0.875, interpolation="bicubic", mean=(0.1, 0.2, 0.3), std=(0.4, 0.5, 0.6)
+    )
+    torch.testing.assert_close(model.module.state_dict(), trained_net().state_dict())
+
+
 def test_a_later_format_is_refused(tmp_path):
     save_file(TinyNet().state_dict(), tmp_path / "new.safetensors", {"driftwise_model": json.dumps({"version": 2})})
     with pytest.raises(DriftwiseError, match="later release"):
