@@ -4,6 +4,8 @@ from tiny import source_data, stream_data, trained_net
 
 import driftwise
 from driftwise import DriftwiseError
+from driftwise.core import BatchStatistics, Network, Optimizer
+from driftwise.methods import TENT
 
 BATCHES, LABELS = stream_data()
 CLEAN, DARK = BATCHES[:13], BATCHES[27:]
@@ -39,30 +41,50 @@ def test_watching_changes_no_prediction():
         plain.health  # noqa: B018
 
 
+class Collapsing(TENT):
+    """Slides towards one class at a steady pace. TENT at a high rate does too, but differently on each processor."""
+
+    def build(self, model):
+        self.network = Network(model, BatchStatistics)
+        self.optimizer = Optimizer(self.network.trainable(["fc.bias"]), self.settings)
+        return self.network
+
+    def step(self, x):
+        logits = self.network(x)
+        self.optimizer.minimize(-logits[:, 2].mean())
+        return logits
+
+
+def collapsing(lr, **options):
+    return driftwise.adapt(trained_net(), Collapsing, optimizer="sgd", momentum=0, lr=lr, **options)
+
+
 def accuracy(adapter, laps):
-    return float(
-        torch.stack([adapter(x).argmax(1) == y for _ in range(laps) for x, y in zip(BATCHES, LABELS, strict=True)])
-        .float()
-        .mean()
-    )
+    right = [adapter(x).argmax(1) == y for _ in range(laps) for x, y in zip(BATCHES, LABELS, strict=True)]
+    return float(torch.stack(right).float().mean())
 
 
 def test_the_guard_undoes_a_collapse():
-    bare, guarded = (driftwise.adapt(trained_net(), "tent", lr=0.5, monitor=True, guard=on) for on in (False, True))
+    bare, guarded = (collapsing(0.3, monitor=True, guard=on) for on in (False, True))
     assert accuracy(bare, 6) < 0.4
     assert bare.health.collapse > 0.5
-    assert accuracy(guarded, 6) > 0.5
+    assert accuracy(guarded, 6) > 0.6
     assert guarded.health.rollbacks > 0
 
 
 def test_a_guarded_adapter_resumes_with_its_healthy_state(tmp_path):
-    adapter = driftwise.adapt(trained_net(), "tent", lr=0.1, guard=True)
+    adapter = collapsing(0.1, guard=True)
     accuracy(adapter, 1)
+    assert adapter.health.rollbacks == 0
     adapter.save(tmp_path / "state")
-    loaded, before = driftwise.load(tmp_path / "state", trained_net()), adapter.health.rollbacks
-    assert accuracy(loaded, 6) == accuracy(adapter, 6)
-    assert loaded.health == adapter.health
-    assert loaded.health.rollbacks > before
+    loaded = driftwise.load(tmp_path / "state", trained_net(), method=Collapsing)
+    for batch in BATCHES.repeat(3, 1, 1, 1, 1):
+        assert torch.equal(loaded(batch), adapter(batch))
+        if loaded.health.rollbacks:
+            break
+    assert (loaded.health, loaded.health.rollbacks) == (adapter.health, 1)
+    # Back at the state that was kept after 20 or 40 steps, and not at the start.
+    assert round(float(loaded.export().fc.bias[2] - trained_net().fc.bias[2].detach()), 3) in (2, 4)
 
 
 def test_weights_that_turn_nan_are_rolled_back_at_once():

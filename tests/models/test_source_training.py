@@ -1,6 +1,7 @@
 import math
 
 import miniatures
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -48,8 +49,10 @@ def test_a_seed_decides_the_weights(name):
 
 def test_the_best_epoch_on_the_held_out_images_is_kept():
     images, labels = tiny.source_data()
-    # With labels that mean nothing, the held-out loss grows as the network learns them by heart.
-    data = read((images[:60], labels[60:120]))
+    # The held-out images have wrong labels, so their loss grows as the network learns the right ones.
+    rows = list(map(int, np.random.RandomState(0).permutation(120)[60:]))
+    labels[rows] = (labels[rows] + 1) % 5
+    data = read((images[:120], labels[:120]))
     trained = train(TINY, data, make_recipe("core50", epochs=12, batch_size=8, lr=0.03, hold_out=0.5, keep="loss"))
     assert trained.kept.validation_loss == min(epoch.validation_loss for epoch in trained.epochs)
     assert trained.kept.number < 12

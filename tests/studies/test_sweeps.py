@@ -169,7 +169,7 @@ tune = { domains = ["noisy"] }
 test = { domains = ["dark"] }
 [methods]
 bn1 = {}
-tent = { lr = [5.0, 1e-4] }
+tent = { lr = [1e38, 1e-4] }  # the first overflows in one step, on any processor
 alpha_bn = { alpha = [0.0, 0.3, 0.6, 0.9] }
 [tuning]
 streams = ["tune"]
