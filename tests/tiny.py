@@ -41,3 +41,18 @@ def stream_data(dtype=torch.float32):
     """40 batches of 10 (13 clean, 14 noisy, 13 dark), and their labels."""
     with np.load(ORACLES / "data.npz") as data:
         return torch.from_numpy(data["stream_x"]).to(dtype) / 255, torch.from_numpy(data["stream_y"]).long()
+
+
+class ChannelLayerNorm(nn.LayerNorm):
+    def forward(self, x):
+        return super().forward(x.movedim(1, -1)).movedim(-1, 1)
+
+
+def layer_norm_net():
+    """The trained network with LayerNorm in place of BatchNorm. It is a poor classifier, but the same everywhere."""
+    model = trained_net()
+    for name in ("bn1", "bn2", "bn3"):
+        old = getattr(model, name)
+        setattr(model, name, new := ChannelLayerNorm(old.num_features))
+        new.weight, new.bias = old.weight, old.bias
+    return model
