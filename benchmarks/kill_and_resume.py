@@ -18,9 +18,9 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import torch._dynamo  # noqa: F401
 from small_runs import DOMAINS, small_run, write_data
 
-from driftwise.evaluation import execute
-from driftwise.evaluation.compare import compare, plan
-from driftwise.evaluation.results import read_results
+from driftwise.runs import execute
+from driftwise.runs.compare import compare, plan
+from driftwise.runs.results import read_results
 
 METHODS = ("source", "tent", "artta")
 processes = multiprocessing.get_context("fork")

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from tiny import ORACLES
 
-from driftwise.evaluation.spec import DataSpec, ModelSpec, Run
+from driftwise.runs.spec import DataSpec, ModelSpec, Run
 
 MODEL = f"{Path(__file__).with_name('tiny.py')}:TinyNet"
 WEIGHTS = str(ORACLES / "model.safetensors")

@@ -1,9 +1,11 @@
 """Keep an image classifier accurate while its input drifts, without labels."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from driftwise.errors import DriftwiseError, DriftwiseWarning
+from driftwise.moved import OldPaths
 
 if TYPE_CHECKING:
     from driftwise.api import adapt, load
@@ -12,6 +14,8 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["Adapter", "DriftwiseError", "DriftwiseWarning", "adapt", "check_adapter", "load"]
+
+sys.meta_path.append(OldPaths())
 
 # Imported on first use, because torch takes seconds and `driftwise --help` should not.
 _HOMES = {"Adapter": "core", "adapt": "api", "check_adapter": "checks", "load": "api"}

@@ -11,11 +11,11 @@ import driftwise
 from driftwise.data import Preprocessing, read
 from driftwise.errors import DriftwiseError
 from driftwise.evaluation import score
-from driftwise.evaluation.execute import execute
-from driftwise.evaluation.loading import Loader
 from driftwise.evaluation.loop import evaluate
 from driftwise.evaluation.protocols import Pass
-from driftwise.evaluation.spec import Run
+from driftwise.runs.execute import execute
+from driftwise.runs.setup import Loader
+from driftwise.runs.spec import Run
 
 LEARNING = {"lr": 0.05}
 

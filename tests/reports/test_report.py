@@ -13,10 +13,10 @@ from small_runs import command, read_csv
 
 from driftwise.cli import main
 from driftwise.evaluation.metrics import Spread, Tally
-from driftwise.evaluation.results import read_results
-from driftwise.evaluation.text import spreadsheet_cell
 from driftwise.reports.answer import answer
 from driftwise.reports.summary import DomainSummary, MethodSummary, Summary, summarize
+from driftwise.runs.results import read_results
+from driftwise.runs.spreadsheet import spreadsheet_cell
 
 FORMAT_1 = Path(__file__).with_name("result-format-1")
 

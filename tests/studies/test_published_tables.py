@@ -6,8 +6,8 @@ import pytest
 
 from driftwise.methods import METHODS
 from driftwise.studies.catalogue import find_study, paper_streams, studies
-from driftwise.studies.streams import StreamSpec
-from driftwise.studies.sweep import Sweep, variants
+from driftwise.sweeps.stream_spec import StreamSpec
+from driftwise.sweeps.sweep import Sweep, variants
 
 PUBLISHED = [name for name, study in studies().items() if study.published()]
 

@@ -7,8 +7,8 @@ from tiny import TinyNet
 from torchvision.models import resnet18
 
 from driftwise.cli import main
-from driftwise.evaluation.results import RunResult
 from driftwise.models.architectures import BottleneckResNet50
+from driftwise.runs.results import RunResult
 from driftwise.studies.catalogue import paper_streams, studies
 from driftwise.studies.stages import find_stages
 

@@ -10,7 +10,7 @@ from cyclopts import Parameter
 from driftwise.cli.options import ModelOptions, names, numbers
 from driftwise.cli.output import new_file
 from driftwise.errors import DriftwiseError
-from driftwise.evaluation.spec import DataSpec, Run
+from driftwise.runs.spec import DataSpec, Run
 
 
 def bench(
@@ -54,13 +54,13 @@ def bench(
     import torch
 
     from driftwise.data import read
-    from driftwise.evaluation.bench import Bench, Candidate, Timing, choose_modes, sample_images
-    from driftwise.evaluation.compare import plan
-    from driftwise.evaluation.loading import Loader, find_device
-    from driftwise.evaluation.text import write_csv
+    from driftwise.deploy.bench import Bench, Candidate, Timing, choose_modes, sample_images
     from driftwise.models.loading import model_to_train
-    from driftwise.reports import timings as tables
-    from driftwise.reports.study_table import as_text
+    from driftwise.reports.tables import as_text
+    from driftwise.runs.compare import plan
+    from driftwise.runs.setup import Loader, find_device
+    from driftwise.runs.spreadsheet import write_csv
+    from driftwise.studies.views import timings as tables
 
     spec, place = model.spec(), find_device(device)
     chosen_modes = choose_modes((*names(modes), *["fast"] * fast), place)

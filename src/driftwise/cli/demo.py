@@ -19,7 +19,7 @@ def demo(*, out: Path = Path("driftwise-demo"), overwrite: bool = False) -> None
             f"{out} is not empty. Choose another --out, or pass --overwrite to replace the demo in it."
         )
 
-    from driftwise.evaluation.demo import prepare_demo
+    from driftwise.runs.demo import prepare_demo
 
     with progress_bars() as progress:
         runs = prepare_demo(out, progress)

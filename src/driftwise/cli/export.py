@@ -24,10 +24,10 @@ def export(
     if target.resolve() in (Path(path).expanduser().resolve() for path in (state, model.model, model.weights) if path):
         raise DriftwiseError(f"{target} is also read: a state needs its original model. Choose another --out.")
 
-    from driftwise.evaluation.loading import Loader
-    from driftwise.models.adapted import load_adapter
+    from driftwise.deploy.export import export_model
+    from driftwise.deploy.state_files import load_adapter
     from driftwise.models.classifier import model_flags
-    from driftwise.models.exporting import export_model
+    from driftwise.runs.setup import Loader
 
     classifier = Loader().model(model.spec())
     adapter = None if state is None else load_adapter(Path(state).expanduser(), classifier, method=method)

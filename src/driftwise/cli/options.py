@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from cyclopts import Group, Parameter
 
 from driftwise.errors import DriftwiseError
-from driftwise.evaluation.spec import DataSpec, ModelSpec
+from driftwise.runs.spec import DataSpec, ModelSpec
 
 _MODEL = Group("Model", sort_key=1)
 _PREPROCESSING = Group("Preprocessing (by default, what the weights bring)", sort_key=9)

@@ -58,8 +58,8 @@ def predict(
     chosen = assignments(settings)
 
     from driftwise.data import Unlabelled
-    from driftwise.evaluation import predict as labelling
-    from driftwise.evaluation.loading import Loader, find_device
+    from driftwise.deploy import predict as labelling
+    from driftwise.runs.setup import Loader, find_device
 
     images = Unlabelled(data)
     for note in images.notes:

@@ -24,8 +24,8 @@ def show_answer(summary: "Summary", folder: Path) -> None:
     from rich.console import Console
     from rich.table import Column, Table
 
-    from driftwise.evaluation.results import REPORT_FILE
     from driftwise.reports.answer import answer, gain_text, losses_text
+    from driftwise.runs.results import REPORT_FILE
 
     forgets = summary.frozen.forget_rate is not None
     several = len(summary.frozen.domains) > 1

@@ -11,7 +11,7 @@ from cyclopts import Group, Parameter
 from driftwise.cli.options import DATA, DataOptions, ModelOptions, names, numbers
 from driftwise.cli.sweep import EXECUTION, ExecutionOptions, show
 from driftwise.errors import DriftwiseError, DriftwiseWarning
-from driftwise.evaluation.spec import Protocol
+from driftwise.runs.spec import Protocol
 
 _STUDY = Group("Study", sort_key=0)
 _METHODS = Group("Methods", sort_key=3)
@@ -105,7 +105,7 @@ def reproduce(
     from driftwise.studies.catalogue import find_study
 
     if study is None:
-        from driftwise.reports.study_listing import listing
+        from driftwise.studies.views.listing import listing
 
         print(listing())
         return 0
@@ -117,10 +117,10 @@ def reproduce(
             raise DriftwiseError("--window takes 1 or more batches, and belongs to the studies of accuracy over time.")
         chosen = chosen.model_copy(update={"window": window})
 
-    from driftwise.reports.study import published_table, write_study
     from driftwise.studies.planning import plan_study
-    from driftwise.studies.runner import claim
     from driftwise.studies.study_streams import StreamChoices
+    from driftwise.studies.views.study import published_table, write_study
+    from driftwise.sweeps.runner import claim
 
     if published:
         if not chosen.published():

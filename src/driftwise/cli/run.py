@@ -11,10 +11,10 @@ from cyclopts import Group, Parameter
 from driftwise.cli.options import DATA, DataOptions, ModelOptions, names, numbers
 from driftwise.cli.report import show_answer
 from driftwise.errors import DriftwiseError
-from driftwise.evaluation.spec import Protocol, Run
+from driftwise.runs.spec import Protocol, Run
 
 if TYPE_CHECKING:
-    from driftwise.evaluation.images import Progress
+    from driftwise.runs.samples import Progress
 
 _METHODS = Group("Methods", sort_key=3)
 _STREAM = Group("Stream", sort_key=4)
@@ -108,7 +108,7 @@ def run(
     if probe and not template.probes:
         raise DriftwiseError("--probe is for measuring forgetting. Add --protocol short_term or long_term.")
     chosen_seeds = numbers("--seeds", seeds, int)
-    from driftwise.evaluation.compare import plan
+    from driftwise.runs.compare import plan
 
     runs = plan(template, names(",".join(methods)), settings, chosen_seeds)
     try:
@@ -120,9 +120,9 @@ def run(
 
 def run_and_report(runs: Iterable[Run], out: Path, *, overwrite: bool = False, add: bool = False) -> None:
     """Execute the runs with progress bars, write the report, and print its answer."""
-    from driftwise.evaluation.compare import compare
     from driftwise.reports.folder import has_report, write_report
     from driftwise.reports.summary import summarize
+    from driftwise.runs.compare import compare
 
     out = Path(out).expanduser()
     with progress_bars() as progress:

@@ -13,9 +13,9 @@ from cyclopts import Group, Parameter
 from driftwise.errors import DriftwiseError
 
 if TYPE_CHECKING:
-    from driftwise.reports.study_table import Table
-    from driftwise.studies import Sweep, SweepResult
-    from driftwise.studies.runner import Outcome
+    from driftwise.reports.tables import Table
+    from driftwise.sweeps import Sweep, SweepResult
+    from driftwise.sweeps.runner import Outcome
 
 EXECUTION = Group("Execution", sort_key=6)
 
@@ -38,7 +38,7 @@ class ExecutionOptions:
         """None after a dry run."""
         import torch
 
-        from driftwise.studies import RayCluster, run_sweep
+        from driftwise.sweeps import RayCluster, run_sweep
 
         if self.ray is None and (self.workers is not None or self.gpus_per_run is not None):
             raise DriftwiseError("--workers and --gpus-per-run belong to Ray. Add --ray local, or leave them out.")
@@ -71,8 +71,8 @@ def sweep(file: Path, /, *, out: Path, execution: ExecutionOptions = _DEFAULTS) 
         file: The sweep. Paths in it are relative to its folder.
         out: The folder for the tables and every run's predictions.
     """
-    from driftwise.reports.study_sweep import write_sweep
-    from driftwise.studies import read_sweep
+    from driftwise.studies.views.sweep_tables import write_sweep
+    from driftwise.sweeps import read_sweep
 
     grid, out = read_sweep(file), out.expanduser()
     result = execution.run(grid, out)
@@ -81,7 +81,7 @@ def sweep(file: Path, /, *, out: Path, execution: ExecutionOptions = _DEFAULTS) 
 
 def show(tables: Sequence["Table"], paths: Sequence[Path] = (), failures: Sequence["Outcome"] = ()) -> int:
     """Print the tables and where they are, and return the exit code."""
-    from driftwise.reports.study_table import as_text
+    from driftwise.reports.tables import as_text
 
     for table in tables:
         if table.rows:
@@ -117,8 +117,8 @@ def _announce(outcome: "Outcome", number: int, total: int) -> None:
 
 
 def _list_runs(sweep: "Sweep", out: Path) -> None:
-    from driftwise.evaluation.results import is_finished
-    from driftwise.studies.sweeping import first_jobs
+    from driftwise.runs.results import is_finished
+    from driftwise.sweeps.sweeping import first_jobs
 
     jobs = first_jobs(sweep)
     for job in jobs:

@@ -53,9 +53,9 @@ def train(
 
     from driftwise import models
     from driftwise.data import read, read_class_names
-    from driftwise.evaluation.loading import find_device
     from driftwise.models.classifier import model_flags
     from driftwise.models.training import training_data
+    from driftwise.runs.setup import find_device
 
     flags = {"epochs": epochs, "batch_size": batch_size, "lr": lr, "hold_out": hold_out}
     chosen = models.make_recipe(recipe, **{k: v for k, v in flags.items() if v is not None} | assignments(settings))

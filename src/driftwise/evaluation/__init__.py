@@ -1,19 +1,15 @@
-"""One loop that feeds a stream to an adapter; protocols, metrics and result files."""
+"""One loop that feeds a stream to an adapter; protocols and metrics."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from driftwise.evaluation.loop import score
-    from driftwise.evaluation.results import read_results
+from driftwise.evaluation.loop import score
 
 __all__ = ["read_results", "score"]
 
-# Imported on first use, because the command line's help needs the description of a run from this package.
-_HOMES = {"read_results": "results", "score": "loop"}
-
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    # Released under this package, but at home in a layer above it.
+    if name == "read_results":
+        return importlib.import_module("driftwise.runs.results").read_results
+    raise AttributeError(f"module '{__name__}' has no attribute '{name}'")

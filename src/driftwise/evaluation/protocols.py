@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from driftwise.data import Data, Domain, Stream
-from driftwise.evaluation.spec import Run
+from driftwise.data import Data, Stream
 
 
 @dataclass(frozen=True)
@@ -18,18 +17,14 @@ class Pass:
     """Whether each segment starts with a fresh adapter."""
 
 
-def order_of(run: Run, data: Data) -> str:
-    return run.order or ("shuffled" if run.probes else data.order)
+def passes(data: Data, order: str, probe: Stream | None, *, epochs: int, resets: bool, seed: int) -> Iterator[Pass]:
+    """The passes of a protocol, made one at a time.
 
-
-def passes(run: Run, data: Data, probe: Domain | None) -> Iterator[Pass]:
-    """The passes of the run's protocol, made one at a time."""
-    limit = f",first:{run.data.limit}" if run.data.limit else ""
-    order = order_of(run, data) + limit
-    # Every probe has the same batches, so a method that keeps nothing forgets exactly nothing.
-    probes = [Data((probe,)).stream("shuffled" + limit, run.seed)] if probe is not None else []
+    Every probe has the same batches, so a method that keeps nothing forgets exactly nothing.
+    """
+    probes = [] if probe is None else [probe]
     yield from (Pass(stream, 0, probe=True) for stream in probes)
-    for epoch in range(1, run.epochs + 1):
+    for epoch in range(1, epochs + 1):
         # Seeds are below 2**32, so no epoch shares its order with another seed's.
-        yield Pass(data.stream(order, run.seed + ((epoch - 1) << 32)), epoch, resets=run.protocol == "reset")
+        yield Pass(data.stream(order, seed + ((epoch - 1) << 32)), epoch, resets=resets)
         yield from (Pass(stream, epoch, probe=True) for stream in probes)

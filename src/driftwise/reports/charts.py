@@ -14,8 +14,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 from numpy.typing import NDArray
 
-from driftwise.evaluation.results import Steps
 from driftwise.reports.summary import MethodSummary, Summary
+from driftwise.runs.results import Steps
 
 _FROZEN_COLOUR = "#4b5563"
 _COLOURS = ("#0b6bcb", "#e07b00", "#0f9670", "#b5419b", "#7a5ad9", "#c43d2f", "#3fb0d9", "#8f8a12")

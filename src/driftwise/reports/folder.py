@@ -5,7 +5,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from driftwise.core.files import atomic_write
-from driftwise.evaluation.results import (
+from driftwise.reports.page import render
+from driftwise.reports.summary import Summary, summarize
+from driftwise.runs.results import (
     DERIVED_FILES,
     OVERALL_FILE,
     PROTOCOL_FILE,
@@ -14,9 +16,7 @@ from driftwise.evaluation.results import (
     read_json,
     read_results,
 )
-from driftwise.evaluation.text import storable, write_csv
-from driftwise.reports.page import render
-from driftwise.reports.summary import Summary, summarize
+from driftwise.runs.spreadsheet import storable, write_csv
 
 _SUMMARY = ("method", "seed", "domain", "images", "accuracy", "gain", "mean_class_accuracy", "calibration_error")
 _OVERALL = ("method", "seed", "images", "accuracy", "gain", "amca", "calibration_error", "day", "night")

@@ -7,10 +7,10 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from driftwise.evaluation.results import SAMPLES_FOLDER, RunResult
 from driftwise.reports import charts
 from driftwise.reports.answer import answer, gain_text, switch_on
 from driftwise.reports.summary import LOSS, Summary
+from driftwise.runs.results import SAMPLES_FOLDER, RunResult
 
 _PROTOCOLS = {
     "continual": "continual: one adapter for the whole stream, never reset",

@@ -12,8 +12,8 @@ import numpy as np
 
 from driftwise.errors import DriftwiseError
 from driftwise.evaluation.metrics import Spread, paired_error, spread
-from driftwise.evaluation.results import RunResult
-from driftwise.evaluation.spec import FROZEN
+from driftwise.runs.results import RunResult
+from driftwise.runs.spec import FROZEN
 
 LOSS = 0.5
 """A method hurts on a domain where it is more than this many points below the frozen model."""

@@ -1,8 +1,5 @@
-"""Sweeps, and the studies of the papers that run through them."""
+"""The papers' tables as data, with their views. The names below were released here before `sweeps` came out."""
 
-from driftwise.studies.cluster import RayCluster
-from driftwise.studies.sweep import Sweep
-from driftwise.studies.sweep_file import read_sweep
-from driftwise.studies.sweeping import SweepResult, run_sweep
+from driftwise.sweeps import RayCluster, Sweep, SweepResult, read_sweep, run_sweep
 
 __all__ = ["RayCluster", "Sweep", "SweepResult", "read_sweep", "run_sweep"]

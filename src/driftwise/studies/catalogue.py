@@ -12,7 +12,7 @@ from pydantic import Field
 from driftwise.core.settings import suggestion
 from driftwise.errors import DriftwiseError
 from driftwise.evaluation.metrics import Spread
-from driftwise.studies.streams import Checked
+from driftwise.sweeps.stream_spec import Checked
 
 _HERE = Path(__file__).parent
 _FILES = ("artta", "kerssies", "gauntlet")

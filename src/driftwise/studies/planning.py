@@ -7,15 +7,15 @@ from typing import Any
 
 from driftwise.data.text import name_key
 from driftwise.errors import DriftwiseError
-from driftwise.evaluation.compare import plan as plan_runs
-from driftwise.evaluation.loading import Loader
-from driftwise.evaluation.spec import FROZEN, DataSpec, ModelSpec, Run
 from driftwise.methods import resolve
+from driftwise.runs.compare import plan as plan_runs
+from driftwise.runs.setup import Loader
+from driftwise.runs.spec import FROZEN, DataSpec, ModelSpec, Run
 from driftwise.studies.catalogue import Study, merged
 from driftwise.studies.stages import find_stages
-from driftwise.studies.streams import anchored
 from driftwise.studies.study_streams import StreamChoices, StudyStream, choose_streams
-from driftwise.studies.sweep import Sweep, Variant, variants, with_frozen
+from driftwise.sweeps.stream_spec import anchored
+from driftwise.sweeps.sweep import Sweep, Variant, variants, with_frozen
 
 _PROBING_VIEWS = ("short_term", "long_term", "batch_gain", "image_grid")
 

@@ -8,8 +8,8 @@ from driftwise.data.benchmarks import BENCHMARKS, locate, recognise
 from driftwise.data.reading import existing
 from driftwise.errors import DriftwiseError
 from driftwise.studies.catalogue import Study, merged, paper_streams
-from driftwise.studies.streams import StreamSpec, anchored, parse
-from driftwise.studies.sweep_file import read_toml, stream_tables
+from driftwise.sweeps.stream_spec import StreamSpec, anchored, parse
+from driftwise.sweeps.sweep_file import read_toml, stream_tables
 
 _INHERITED = ("order", "protocol", "epochs", "batch_size", "seeds", "preset", "settings", "keep_probabilities")
 """What a user's stream takes from the paper's stream that it is like."""

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from driftwise.core import Adapter, Network, captured, settings
 from driftwise.core.probing import Shapes
 from driftwise.core.source import Source
+from driftwise.methods.auto.aligned_layers import AlignedBatchNorm, AlignedOutput, has_scale_and_shift
 from driftwise.methods.auto.alignment import Alignment, Pass
 from driftwise.methods.auto.evidence import ClassMix, Evidence
 from driftwise.methods.auto.folding import fold_filter
 from driftwise.methods.auto.label_memory import LabelMemory
-from driftwise.methods.auto.layers import AlignedBatchNorm, AlignedOutput, has_scale_and_shift
 from driftwise.methods.auto.novelty import Novelty, layout
 from driftwise.methods.auto.source_groups import Groups
 from driftwise.methods.auto.spectrum import Basis, InputFilter, describe, is_picture

@@ -1,0 +1,1 @@
+"""Using an adapter without labels: predicting, exporting and timing."""

@@ -1,0 +1,227 @@
+"""Adapting to unlabelled images and labelling them, over as many calls as the images keep coming."""
+
+import copy
+import json
+import math
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from torch import Tensor
+
+from driftwise.core import Adapter
+from driftwise.data import Unlabelled, read
+from driftwise.data.stream import check_batch_size
+from driftwise.data.unlabelled import UnlabelledBatch
+from driftwise.deploy.label_file import MONITORED, LabelFile
+from driftwise.deploy.state_files import load_adapter, save_adapter
+from driftwise.errors import DriftwiseError
+from driftwise.evaluation.loop import probabilities
+from driftwise.methods import Frozen, resolve
+from driftwise.models import Classifier
+from driftwise.runs.execute import CHECKPOINT_SECONDS, CHECKPOINT_SPACING
+from driftwise.runs.samples import Progress
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adaptation:
+    """How to adapt. A state remembers all but `fast`, so only what contradicts it is refused."""
+
+    method: str | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    source: str | None = None
+    source_domains: tuple[str, ...] = ()
+    seed: int = 0
+    features: str | None = None
+    multilabel: bool = False
+    monitor: bool = True
+    guard: bool = False
+    fast: bool = False
+
+
+@dataclass
+class Outcome:
+    """`skipped` images had their rows from an earlier call, and `failed` ones got a row with an error."""
+
+    adapter: Adapter
+    skipped: int
+    labelled: int = 0
+    failed: int = 0
+
+
+def predict(
+    model: Classifier,
+    images: Unlabelled,
+    out: Path,
+    how: Adaptation,
+    *,
+    state: Path | None = None,
+    batch_size: int = 10,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> Outcome:
+    """Write a row to `out` for each image. With `state`, go on from the last call's adapter, and from its rows."""
+    check_batch_size(batch_size)
+    for written in filter(None, (out, state)):
+        if written.resolve() == images.path.resolve() or (written is state and written.resolve() == out.resolve()):
+            raise DriftwiseError(f"{written} is named twice. Give --data, --out and --state a file each.")
+    with _sole_user(state) if state else nullcontext():
+        resumed = _resume(model, how, state) if state and state.exists() else None
+        file = _label_file(out, images, resumed, overwrite)
+        adapter = _create(model, how) if resumed is None else resumed
+        asked = _asked(type(adapter), how.settings) if resumed is None else _first_settings(adapter)
+        remaining, start = copy.copy(images), file.earlier_rows
+        outcome = Outcome(adapter, skipped=start)
+        if images.items is not None:
+            remaining.items, start = file.unlabelled(images.items), 0
+            outcome.skipped = len(images.items) - len(remaining.items)
+
+        def checkpoint() -> float:
+            """Returns when the next one is due."""
+            began = time.monotonic()
+            if state:
+                position = {"input": str(images.path.resolve()), "out": file.mark(), "settings": asked}
+                save_adapter(adapter, state, model, predict=position)
+            return began + max(CHECKPOINT_SECONDS, CHECKPOINT_SPACING * (time.monotonic() - began))
+
+        due = None
+        with closing(remaining.batches(batch_size, model.preprocessing, start)) as batches:
+            for batch in batches:
+                if due is None:
+                    # Not before now, so that input which cannot be used at all leaves the files as they were.
+                    _try_model(model, batch)
+                    due = checkpoint()
+                    file.start()
+                rows = _label(adapter, model, batch)
+                file.write(rows)
+                failed = sum(row["error"] is not None for row in rows)
+                outcome.labelled, outcome.failed = outcome.labelled + len(rows) - failed, outcome.failed + failed
+                if time.monotonic() >= due:
+                    due = checkpoint()
+                if progress:
+                    progress("Labelling", outcome.labelled + outcome.failed, len(remaining.items or ()))
+        if due is not None:
+            checkpoint()
+    return outcome
+
+
+@contextmanager
+def _sole_user(state: Path) -> Iterator[None]:
+    lock = FileLock(state.with_name(f".{state.name}.lock"), timeout=0)
+    try:
+        lock.acquire()
+    except Timeout as error:
+        raise DriftwiseError(f"Another process is using {state}. Wait for it, or give this one its own.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _label_file(out: Path, images: Unlabelled, resumed: Adapter | None, overwrite: bool) -> LabelFile:
+    file = LabelFile(out)
+    if overwrite or not out.exists():
+        return file
+    remedy = "Choose another --out, or pass --overwrite to replace it."
+    position = None if resumed is None else resumed.extra.get("predict")
+    if position is None:
+        raise DriftwiseError(f"{out} exists. {remedy}")
+    if not file.go_back_to(position["out"]):
+        raise DriftwiseError(f"{out} is not the file that this state last wrote, or has been edited since. {remedy}")
+    if position["input"] != str(images.path.resolve()):
+        raise DriftwiseError(f"{out} holds the labels of {position['input']}. {remedy}")
+    return file
+
+
+def _create(model: Classifier, how: Adaptation) -> Adapter:
+    kind = resolve(how.method or "auto")
+    settings = _own_settings(kind, how.settings)
+    kind.configure(**settings)
+    source = None
+    if how.source_domains and not how.source:
+        raise DriftwiseError("--source-domains chooses among the domains of --source. Give that too.")
+    if how.source:
+        labelled = read(how.source, domains=how.source_domains).for_model(model.classes, model.num_classes)
+        source = labelled.joined().dataset(model.preprocessing)
+    return kind(
+        model.module,
+        source=source,
+        normalization=(model.preprocessing.mean, model.preprocessing.std),
+        **{name: getattr(how, name) for name in ("seed", "features", "multilabel", "monitor", "guard", "fast")},
+        **settings,
+    )
+
+
+def _resume(model: Classifier, how: Adaptation, state: Path) -> Adapter:
+    adapter = load_adapter(state, model, method=how.method, fast=how.fast)
+    first, now = _first_settings(adapter), _asked(type(adapter), how.settings)
+    conflicts = [f"{name}={first.get(name)}" for name in now if how.settings and first.get(name) != now[name]]
+    lacks = {
+        "--guard": how.guard and adapter.guard is None,
+        "--source": how.source and not adapter.has_source,
+        "--multilabel": how.multilabel and not _is_multilabel(adapter),
+    }
+    if conflicts := conflicts + [f"no {flag}" for flag, lacking in lacks.items() if lacking]:
+        raise DriftwiseError(
+            f"{state} was started with {', '.join(conflicts)}, which cannot change on the way. Give the same flags, "
+            "or a new --state."
+        )
+    return adapter
+
+
+def _own_settings(kind: type[Adapter], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """`tent.lr`, as `run` takes it, means `lr`."""
+    return {name.removeprefix(f"{kind.name.lower()}."): value for name, value in settings.items()}
+
+
+def _asked(kind: type[Adapter], settings: Mapping[str, Any]) -> dict[str, Any]:
+    return json.loads(json.dumps(asdict(kind.configure(**_own_settings(kind, settings)))))
+
+
+def _first_settings(adapter: Adapter) -> dict[str, Any]:
+    """As they were asked for: a method without source data may have changed its own."""
+    return adapter.extra.get("predict", {}).get("settings") or _asked(type(adapter), asdict(adapter.settings))
+
+
+def _is_multilabel(adapter: Adapter) -> bool:
+    return adapter.predictor.running.multilabel
+
+
+def _readable(model: Classifier, batch: UnlabelledBatch) -> Tensor:
+    return model.preprocessing.normalize(batch.images[[error is None for error in batch.errors]])
+
+
+def _try_model(model: Classifier, batch: UnlabelledBatch) -> None:
+    if len(images := _readable(model, batch)):
+        Frozen(model.module, normalization=(model.preprocessing.mean, model.preprocessing.std))(images[:1])
+
+
+def _label(adapter: Adapter, model: Classifier, batch: UnlabelledBatch) -> list[dict[str, Any]]:
+    images = _readable(model, batch)
+    logits = iter(adapter(images).float().cpu() if len(images) else ())
+    health = {} if adapter.monitor is None else asdict(adapter.health)
+    shared = {name: _rounded(health.get(name)) for name in MONITORED}
+    return [
+        {"item": item, "seconds": _rounded(seconds), "error": error, **shared}
+        | ({} if error else _answer(next(logits), model.classes, _is_multilabel(adapter)))
+        for item, seconds, error in zip(batch.items, batch.seconds, batch.errors, strict=True)
+    ]
+
+
+def _answer(logits: Tensor, classes: tuple[str, ...] | None, multilabel: bool) -> dict[str, Any]:
+    if logits.isnan().any() or logits.isposinf().any():
+        return {"error": "The model's output is not finite. Lower the learning rate, or turn on --guard."}
+    if multilabel:
+        present = (logits > 0).nonzero().flatten().tolist()
+        names = [classes[index] for index in present] if classes and len(classes) == len(logits) else None
+        return {"prediction": present, "class": names, "confidence": _rounded(float(logits.abs().min().sigmoid()))}
+    confidence, index = probabilities(logits[None])[0].max(0)
+    return {"prediction": int(index), "class": classes and classes[index], "confidence": _rounded(float(confidence))}
+
+
+def _rounded(value: float | None) -> float | None:
+    return round(value, 6) if value is not None and math.isfinite(value) else None

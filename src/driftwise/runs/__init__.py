@@ -1,0 +1,1 @@
+"""What a run is, setting it up, its journal and its result files."""

@@ -1,0 +1,123 @@
+"""A run's progress on disk, from which it goes on after being killed.
+
+Predictions are written in numbered parts. The adapter's state is saved after them and says how many parts it belongs
+to, so that one atomic write commits both.
+"""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from driftwise.core import Adapter
+from driftwise.core.files import atomic_write
+from driftwise.errors import DriftwiseError
+from driftwise.evaluation.loop import Record
+from driftwise.runs.results import HEALTH, PREDICTIONS_FILE, ROWS_AT_ONCE, RUN_FILE, SCHEMA, read_json, write_json
+from driftwise.runs.spec import Run
+from driftwise.runs.spreadsheet import storable
+
+_MOST_BATCHES_HELD = 256
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._partial = folder / "partial"
+        self._identity = self._partial / "identity.json"
+        self.state = self._partial / "adapter.state"
+        self._held: list[pa.RecordBatch] = []
+        self._held_rows = 0
+        self._parts = 0
+
+    def stored(self) -> dict[str, Any] | None:
+        """The description of the run that the folder holds, whole or in part."""
+        if (self._folder / RUN_FILE).is_file():
+            return read_json(self._folder / RUN_FILE, "run", "inputs")
+        return read_json(self._identity, "run", "inputs") if self.state.is_file() else None
+
+    def begin(self, identity: Mapping[str, Any]) -> None:
+        self.clear()
+        write_json(self._identity, identity)
+
+    def resume(self, adapter: Adapter) -> None:
+        """Later parts than the state's are written again."""
+        self._parts = adapter.extra["parts"]
+        if not all(self._part(number).is_file() for number in range(self._parts)):
+            raise DriftwiseError(f"Files are missing from {self._partial}. Delete that folder to start the run anew.")
+
+    def add(self, run: Run, record: Record) -> None:
+        self._held.append(_rows(run, record))
+        self._held_rows += len(self._held[-1])
+        if self._held_rows >= ROWS_AT_ONCE or len(self._held) >= _MOST_BATCHES_HELD:
+            self._flush()
+
+    def checkpoint(self, adapter: Adapter, **progress: Any) -> None:
+        self._flush()
+        adapter.save(self.state, extra={"parts": self._parts, **progress})
+
+    def finish(self, info: Mapping[str, Any]) -> None:
+        self._flush()
+        with (
+            atomic_write(self._folder / PREDICTIONS_FILE) as temporary,
+            pq.ParquetWriter(temporary, SCHEMA, compression="zstd") as writer,
+        ):
+            group: list[pa.RecordBatch] = []
+            for number in range(self._parts):
+                group += self._read(number)
+                # The writer holds a few kilobytes for each row group, so small parts are joined.
+                if sum(map(len, group)) >= ROWS_AT_ONCE or number == self._parts - 1:
+                    writer.write_table(pa.Table.from_batches(group, SCHEMA))
+                    group = []
+        write_json(self._folder / RUN_FILE, info)
+        self.clear()
+
+    def clear(self) -> None:
+        """Remove the parts, and whatever a killed write left behind."""
+        if self._partial.is_dir():
+            shutil.rmtree(self._partial)
+        for name in (RUN_FILE, PREDICTIONS_FILE):
+            for leftover in self._folder.glob(f".{name}.*.tmp"):
+                leftover.unlink()
+
+    def _part(self, number: int) -> Path:
+        return self._partial / f"{number:06d}.arrow"
+
+    def _flush(self) -> None:
+        if self._held:
+            with atomic_write(self._part(self._parts)) as temporary, pa.ipc.new_file(str(temporary), SCHEMA) as writer:
+                writer.write_table(pa.Table.from_batches(self._held).combine_chunks())
+            self._held, self._held_rows, self._parts = [], 0, self._parts + 1
+
+    def _read(self, number: int) -> list[pa.RecordBatch]:
+        try:
+            return pa.ipc.open_file(self._part(number).read_bytes()).read_all().to_batches()
+        except pa.ArrowException as error:
+            raise DriftwiseError(f"{self._part(number)} is damaged. Delete its folder to start anew.") from error
+
+
+def _rows(run: Run, record: Record) -> pa.RecordBatch:
+    batch, count = record.batch, len(record.batch.items)
+    shared = {
+        "method": run.name,
+        "seed": run.seed,
+        "epoch": record.epoch,
+        "probe": record.probe,
+        "segment": batch.domain,
+        "step": record.step,
+        "seconds": record.seconds,
+        **{name: getattr(record.health, name, None) for name in HEALTH},
+    }
+    columns = {
+        **{name: [value] * count for name, value in shared.items()},
+        "domain": batch.origins,
+        "item": [storable(item) for item in batch.items],
+        "label": batch.labels.tolist(),
+        "prediction": record.predictions.tolist(),
+        "confidence": record.confidences.tolist(),
+        "probabilities": list(record.probabilities.numpy()) if run.keep_probabilities else [None] * count,
+    }
+    return pa.RecordBatch.from_pydict(columns, SCHEMA)

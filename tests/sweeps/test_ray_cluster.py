@@ -1,0 +1,56 @@
+import os
+
+import psutil
+import pytest
+import torch
+from study_fixtures import own_project, quick_collections, write_sweep
+
+from driftwise.errors import DriftwiseError
+from driftwise.sweeps import RayCluster, read_sweep, run_sweep
+
+SWEEP = """
+order = "shuffled"
+methods = ["mine.py:Killed", "mine.py:Broken", "artta"]
+settings.artta = { memory_size = 20 }
+[streams]
+here = {}
+gpu = { device = "cuda", limit = 10 }
+"""
+
+
+def test_two_workers_give_the_local_predictions_though_one_is_killed(tmp_path):
+    pytest.importorskip("ray")
+    sweep = read_sweep(write_sweep(own_project(tmp_path), SWEEP))
+    hosts = set()
+
+    def note_sockets(*_):
+        for process in psutil.Process().children(recursive=True):
+            if process.name() in ("gcs_server", "raylet"):
+                hosts.update(each.laddr.ip.removeprefix("::ffff:") for each in process.net_connections())
+
+    on_ray = run_sweep(sweep, tmp_path / "ray", ray=RayCluster(workers=2), listener=note_sockets).outcomes
+    assert int((tmp_path / "killed").read_text()) != os.getpid()
+    assert hosts == {"127.0.0.1"}
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with quick_collections():
+            local = run_sweep(sweep, tmp_path / "local").outcomes
+    finally:
+        torch.set_num_threads(threads)
+    assert [outcome.result is not None for outcome in on_ray[:4]] == [True, True, False, True]
+    assert on_ray[2].error == local[2].error
+    columns = ["item", "label", "prediction", "confidence"]
+    for place in (0, 1, 3):
+        assert on_ray[place].result.predictions(columns).equals(local[place].result.predictions(columns))
+    if not torch.cuda.is_available():
+        assert "too few GPUs" in on_ray[4].error
+
+
+@pytest.mark.parametrize(
+    "options", [{"workers": 0}, {"threads": 0}, {"gpus_per_run": 1.5}, {"address": "auto", "workers": 2}]
+)
+def test_impossible_resources_are_refused(options):
+    with pytest.raises(DriftwiseError):
+        RayCluster(**options)
