@@ -15,7 +15,7 @@ demo: .venv/demo-installed
 # Everything that needs a CUDA device: graph replay against eager execution, then the speed and memory figures.
 gpu-check: .venv/dev-installed
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'gpu-check needs a CUDA device.')"
-	$(BIN)/pytest tests/core/test_cuda.py
+	$(BIN)/pytest tests/core/execution/test_cuda.py
 	$(BIN)/driftwise bench --model builtin:wrn28-10 --untrained 10 --table6 --device cuda
 	$(BIN)/driftwise bench --model torchvision:resnet50 --untrained 1000 --size 224 --device cuda \
 		--methods auto,tent,artta,rmt,cotta --batch-sizes 10 --modes exact,fast+graph

@@ -6,9 +6,9 @@ from typing import Any
 from torch import nn
 
 from driftwise.core.adapter import Adapter, Augmentation
-from driftwise.core.cloning import unwrap
-from driftwise.core.probing import placement
-from driftwise.core.storage import read_state
+from driftwise.core.model.cloning import unwrap
+from driftwise.core.model.probing import placement
+from driftwise.core.state.storage import read_state
 from driftwise.errors import DriftwiseError
 from driftwise.methods import METHODS, resolve
 

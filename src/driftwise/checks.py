@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from driftwise.api import adapt, load
 from driftwise.core import Adapter
 from driftwise.core.execution import Executor
+from driftwise.core.execution.tracing import bind, trace
 from driftwise.core.outputs import logits_of
 from driftwise.core.state import snapshot, state_of
-from driftwise.core.tracing import bind, trace
 from driftwise.errors import DriftwiseError, DriftwiseWarning
 
 

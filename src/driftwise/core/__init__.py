@@ -2,15 +2,15 @@
 
 from driftwise.core.adapter import Adapter
 from driftwise.core.execution import captured
-from driftwise.core.memory import Memory
-from driftwise.core.network import Network
-from driftwise.core.normalization import BatchStatistics, Statistics
-from driftwise.core.optimizer import Optimizer
-from driftwise.core.probing import Shapes
-from driftwise.core.random import Random
+from driftwise.core.input.source import Source
+from driftwise.core.learning.optimizer import Optimizer
+from driftwise.core.learning.random import Random
+from driftwise.core.learning.replay_memory import Memory
+from driftwise.core.learning.teacher import update_teacher
+from driftwise.core.model.network import Network
+from driftwise.core.model.normalization import BatchStatistics, Statistics
+from driftwise.core.model.probing import Shapes
 from driftwise.core.settings import Settings, TrainingSettings
-from driftwise.core.source import Source
-from driftwise.core.teacher import update_teacher
 
 __all__ = [
     "Adapter",

@@ -13,18 +13,18 @@ import torch
 from torch import Tensor, nn
 
 from driftwise.core import settings as base
-from driftwise.core.augmentation import cotta_views
-from driftwise.core.cloning import clone, unwrap
 from driftwise.core.execution import Executor, has_bfloat16
-from driftwise.core.guard import COLLAPSED_ABOVE, Guard
-from driftwise.core.inputs import Intake, Normalization
-from driftwise.core.monitor import Health, Monitor
-from driftwise.core.network import HALF_PRECISION, Network, Running
-from driftwise.core.probing import Shapes, placement, probe
-from driftwise.core.random import Random
-from driftwise.core.source import Source, SourceData
+from driftwise.core.health.guard import COLLAPSED_ABOVE, Guard
+from driftwise.core.health.monitor import Health, Monitor
+from driftwise.core.input.intake import Intake, Normalization
+from driftwise.core.input.source import Source, SourceData
+from driftwise.core.learning.augmentation import cotta_views
+from driftwise.core.learning.random import Random
+from driftwise.core.model.cloning import clone, unwrap
+from driftwise.core.model.network import HALF_PRECISION, Network, Running
+from driftwise.core.model.probing import Shapes, placement, probe
 from driftwise.core.state import Snapshot, State, assign, changing_state_of, restore, snapshot, state_of
-from driftwise.core.storage import weights_by_digest, write_state
+from driftwise.core.state.storage import weights_by_digest, write_state
 from driftwise.errors import DriftwiseError, DriftwiseWarning
 
 Augmentation = Callable[[Tensor], Tensor]

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from driftwise.core import Adapter
-from driftwise.core.cloning import plain_copy
 from driftwise.core.files import atomic_write
+from driftwise.core.model.cloning import plain_copy
 from driftwise.core.outputs import logits_of
 from driftwise.errors import DriftwiseError, require
 from driftwise.models.classifier import Classifier

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from driftwise.core import Adapter
-from driftwise.core.monitor import Health
+from driftwise.core.health.monitor import Health
 from driftwise.data import Batch, Preprocessing, Stream
 from driftwise.evaluation.metrics import Column, Scores, Tally
 from driftwise.evaluation.protocols import Pass

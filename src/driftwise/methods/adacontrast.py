@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from driftwise.core import Adapter, BatchStatistics, Network, Optimizer, Shapes, captured
-from driftwise.core.augmentation import strong_view, weak_view
-from driftwise.core.layers import select_parameters
-from driftwise.core.losses import cross_entropy
+from driftwise.core.learning.augmentation import strong_view, weak_view
+from driftwise.core.learning.losses import cross_entropy
+from driftwise.core.learning.teacher import update_teacher
+from driftwise.core.model.layers import select_parameters
 from driftwise.core.settings import Count, Names, NonNegative, OptimizerName, Positive, Share, TrainingSettings
-from driftwise.core.teacher import update_teacher
 
 # The bank grows by whole batches until it has `queue_size` rows, so it may end up to a batch longer.
 _BANK_SLACK = 1024

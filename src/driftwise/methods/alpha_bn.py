@@ -6,7 +6,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from driftwise.core import Adapter, Network, Statistics, captured, settings
-from driftwise.core.normalization import BatchStatistics, Call, moments
+from driftwise.core.model.normalization import BatchStatistics, Call, moments
 
 
 class BlendedStatistics(Statistics):

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from driftwise.core import Adapter, BatchStatistics, Memory, Network, Optimizer, Source, Statistics, captured
-from driftwise.core.losses import one_hot, soft_cross_entropy
-from driftwise.core.normalization import Call, moments, symmetric_kl
+from driftwise.core.learning.losses import one_hot, soft_cross_entropy
+from driftwise.core.learning.teacher import update_teacher
+from driftwise.core.model.normalization import Call, moments, symmetric_kl
 from driftwise.core.settings import Count, NonNegative, OptimizerName, Positive, Share, TrainingSettings
-from driftwise.core.teacher import update_teacher
 from driftwise.errors import DriftwiseWarning
 from driftwise.methods.presets import HIGH, MIDDLE, by_benchmark
 

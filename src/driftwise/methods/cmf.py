@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from torch import nn
 
 from driftwise.core import Shapes
+from driftwise.core.learning.teacher import anchor, move_towards
 from driftwise.core.settings import NonNegative, Share
-from driftwise.core.teacher import anchor, move_towards
 from driftwise.methods.roid import ROID, WeightingSettings
 
 # The number of scales and shifts in ViT-B, for which the noise was tuned.

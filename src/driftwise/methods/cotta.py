@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from driftwise.core import BatchStatistics, Network, Optimizer, captured
-from driftwise.core.losses import soft_cross_entropy
+from driftwise.core.learning.losses import soft_cross_entropy
+from driftwise.core.learning.teacher import update_teacher
 from driftwise.core.settings import Count, NonNegative, Share
-from driftwise.core.teacher import update_teacher
 from driftwise.methods.presets import LOW, MIDDLE, by_benchmark
 from driftwise.methods.replaying import Replaying, ReplaySettings
 

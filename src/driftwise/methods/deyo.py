@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from driftwise.core import Adapter, BatchStatistics, Network, Optimizer, captured
-from driftwise.core.augmentation import shuffle_patches
-from driftwise.core.losses import entropy, masked_mean
+from driftwise.core.learning.augmentation import shuffle_patches
+from driftwise.core.learning.losses import entropy, masked_mean
 from driftwise.core.settings import Count, NonNegative, Share, TrainingSettings
 from driftwise.methods.presets import DOBLER
 from driftwise.methods.sar import is_top_layer

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from driftwise.core import BatchStatistics, Network, Optimizer, Shapes, Source, captured
-from driftwise.core.losses import cross_entropy, entropy, masked_mean
+from driftwise.core.learning.losses import cross_entropy, entropy, masked_mean
+from driftwise.core.learning.teacher import anchor
 from driftwise.core.settings import Count, NonNegative, OptimizerName
 from driftwise.core.state import Buffers
-from driftwise.core.teacher import anchor
 from driftwise.errors import DriftwiseError
 from driftwise.methods.presets import HIGH, LOW, MIDDLE, by_benchmark
 from driftwise.methods.replaying import Replaying, ReplaySettings

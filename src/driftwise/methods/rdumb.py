@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from driftwise.core import Shapes, captured
+from driftwise.core.learning.teacher import restore_if
 from driftwise.core.settings import Count, NonNegative, OptimizerName
-from driftwise.core.teacher import restore_if
 from driftwise.methods.eata import EATA
 from driftwise.methods.presets import LARGE_IMAGES
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from driftwise.core import Adapter, Memory, Network, Source
-from driftwise.core.losses import cross_entropy
+from driftwise.core.learning.losses import cross_entropy
 from driftwise.core.settings import Count, TrainingSettings
 from driftwise.errors import DriftwiseError
 

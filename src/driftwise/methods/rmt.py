@@ -9,9 +9,9 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from driftwise.core import Adapter, BatchStatistics, Memory, Network, Optimizer, Shapes, Source, captured
-from driftwise.core.losses import cosine_table, cross_entropy, one_hot, symmetric_cross_entropy
+from driftwise.core.learning.losses import cosine_table, cross_entropy, one_hot, symmetric_cross_entropy
+from driftwise.core.learning.teacher import update_teacher
 from driftwise.core.settings import Count, NonNegative, Positive, Share, TrainingSettings
-from driftwise.core.teacher import update_teacher
 from driftwise.errors import DriftwiseError
 from driftwise.methods.presets import LOW, MIDDLE, by_benchmark
 

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from driftwise.core import Adapter, BatchStatistics, Network, Optimizer, Shapes, captured
-from driftwise.core.losses import entropy, symmetric_cross_entropy
+from driftwise.core.learning.losses import entropy, symmetric_cross_entropy
+from driftwise.core.learning.teacher import anchor, move_towards
 from driftwise.core.settings import Positive, Share, TrainingSettings
-from driftwise.core.teacher import anchor, move_towards
 from driftwise.methods.presets import DOBLER
 
 

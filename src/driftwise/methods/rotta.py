@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from driftwise.core import Adapter, Network, Optimizer, Shapes, Statistics, captured
-from driftwise.core.image_ops import resize
-from driftwise.core.losses import masked_mean, soft_cross_entropy
-from driftwise.core.normalization import Call, moments
+from driftwise.core.learning.image_ops import resize
+from driftwise.core.learning.losses import masked_mean, soft_cross_entropy
+from driftwise.core.learning.teacher import update_teacher
+from driftwise.core.model.normalization import Call, moments
 from driftwise.core.settings import Count, Share, TrainingSettings
-from driftwise.core.teacher import update_teacher
 
 _EMPTY = -1
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from driftwise.core import BatchStatistics, Network, Optimizer, Shapes, captured
-from driftwise.core.losses import entropy, masked_mean
+from driftwise.core.learning.losses import entropy, masked_mean
+from driftwise.core.learning.teacher import anchor, restore_if
 from driftwise.core.settings import NonNegative, OptimizerName
-from driftwise.core.teacher import anchor, restore_if
 from driftwise.methods.presets import HIGH, MIDDLE, by_benchmark
 from driftwise.methods.replaying import Replaying, ReplaySettings
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from driftwise.core import BatchStatistics, Network, Optimizer, captured
-from driftwise.core.losses import entropy
+from driftwise.core.learning.losses import entropy
 from driftwise.core.settings import NonNegative
 from driftwise.methods.presets import LOW, MIDDLE, by_benchmark
 from driftwise.methods.replaying import Replaying, ReplaySettings

@@ -4,8 +4,8 @@ import inspect
 
 from torch import nn
 
-from driftwise.core.cloning import clone, unwrap
 from driftwise.core.files import import_object
+from driftwise.core.model.cloning import clone, unwrap
 from driftwise.errors import DriftwiseError
 from driftwise.models.blueprint import Blueprint
 

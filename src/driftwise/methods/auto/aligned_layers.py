@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from driftwise.core import Statistics
-from driftwise.core.layers import is_batch_norm, is_norm
-from driftwise.core.normalization import Call, per_channel
+from driftwise.core.model.layers import is_batch_norm, is_norm
+from driftwise.core.model.normalization import Call, per_channel
 from driftwise.methods.auto.alignment import Alignment, Pass, Shift
 
 

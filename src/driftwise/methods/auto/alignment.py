@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from driftwise.core.normalization import moments
+from driftwise.core.model.normalization import moments
 from driftwise.methods.auto.evidence import Evidence, unexplained_share
 
 # Without source data, how far one image lies from the rest is learnt from at least this many.

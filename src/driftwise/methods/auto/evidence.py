@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from driftwise.core.probing import Shapes
+from driftwise.core.model.probing import Shapes
 
 CHANCE_MARGIN = 2.0
 _CLASS_MARGIN = 1.5

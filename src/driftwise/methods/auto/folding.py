@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from driftwise.core.layers import is_batch_norm
+from driftwise.core.model.layers import is_batch_norm
 from driftwise.methods.auto.spectrum import Basis, InputFilter
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from driftwise.core.probing import Shapes
+from driftwise.core.model.probing import Shapes
 
 # (The chance that the class stays, the weight of the latest image in the belief.) The last is no chain but their
 # rival: independent images whose mix of classes drifts, which is also what a model's changing bias looks like.

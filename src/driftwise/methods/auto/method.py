@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from driftwise.core import Adapter, Network, captured, settings
-from driftwise.core.probing import Shapes
-from driftwise.core.source import Source
+from driftwise.core.input.source import Source
+from driftwise.core.model.probing import Shapes
 from driftwise.methods.auto.aligned_layers import AlignedBatchNorm, AlignedOutput, has_scale_and_shift
 from driftwise.methods.auto.alignment import Alignment, Pass
 from driftwise.methods.auto.evidence import ClassMix, Evidence

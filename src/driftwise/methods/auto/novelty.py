@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from driftwise.core.probing import Shapes
+from driftwise.core.model.probing import Shapes
 
 _COARSEST = 6
 _SCENES = 16

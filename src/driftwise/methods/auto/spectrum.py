@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from driftwise.core.probing import Shapes
+from driftwise.core.model.probing import Shapes
 from driftwise.methods.auto.evidence import Evidence, unexplained_share
 from driftwise.methods.auto.source_groups import Groups
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
-from driftwise.core.inputs import Intake
-from driftwise.core.random import Random
+from driftwise.core.input.intake import Intake
+from driftwise.core.learning.random import Random
 from driftwise.errors import DriftwiseError
 
 SourceData = tuple[Any, Any] | Dataset[Any] | DataLoader[Any]

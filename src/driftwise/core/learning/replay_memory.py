@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from driftwise.core.image_ops import resize
-from driftwise.core.inputs import Intake
-from driftwise.core.random import Random
-from driftwise.core.source import Source
+from driftwise.core.input.intake import Intake
+from driftwise.core.input.source import Source
+from driftwise.core.learning.image_ops import resize
+from driftwise.core.learning.random import Random
 from driftwise.core.state import Constant
 
 

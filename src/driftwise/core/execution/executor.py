@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from driftwise.core.tracing import bind, is_tracing, tensors_in, trace, with_tensors
+from driftwise.core.execution.tracing import bind, is_tracing, tensors_in, trace, with_tensors
 from driftwise.errors import DriftwiseWarning
 
 Piece = TypeVar("Piece", bound=Callable[..., Any])
@@ -94,7 +94,7 @@ class Executor:
             with torch.no_grad():
                 function = bind(_inductor.compile(graph, [*state, *tensors]), state)
         if self.graph and tensors[0].is_cuda:
-            from driftwise.core.cuda_graph import Replay
+            from driftwise.core.execution.cuda_graph import Replay
 
             self._pool = self._pool or torch.cuda.graph_pool_handle()
             return Replay(function, self._pool, self.give_up)

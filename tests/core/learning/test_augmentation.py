@@ -10,7 +10,7 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as tv
 
 from driftwise.core import Random, image_ops
-from driftwise.core.augmentation import cotta_views, shuffle_patches, strong_view, weak_view
+from driftwise.core.learning.augmentation import cotta_views, shuffle_patches, strong_view, weak_view
 
 IMAGES = torch.rand(4, 3, 16, 16, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 COLOUR_STEPS = [tv.adjust_brightness, tv.adjust_contrast, tv.adjust_saturation, tv.adjust_hue, tv.adjust_gamma]

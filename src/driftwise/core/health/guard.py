@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from driftwise.core.monitor import WINDOW
+from driftwise.core.health.monitor import WINDOW
 from driftwise.core.state import State, changing_state_of, restore, snapshot
 
 HEALTHY_BELOW = 0.05

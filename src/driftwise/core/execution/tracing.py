@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from driftwise.core.cloning import clone
+from driftwise.core.model.cloning import clone
 
 _tracing = ContextVar("tracing", default=False)
 

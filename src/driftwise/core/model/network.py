@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from driftwise.core.cloning import clone, plain_copy
-from driftwise.core.layers import is_batch_norm, select_parameters
-from driftwise.core.normalization import Call, Mode, Statistics
+from driftwise.core.model.cloning import clone, plain_copy
+from driftwise.core.model.layers import is_batch_norm, select_parameters
+from driftwise.core.model.normalization import Call, Mode, Statistics
 from driftwise.core.outputs import logits_of
 from driftwise.errors import DriftwiseError
 

@@ -7,8 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from driftwise.core.inputs import shape_remedy
-from driftwise.core.network import Network
+from driftwise.core.input.intake import shape_remedy
+from driftwise.core.model.network import Network
 from driftwise.errors import DriftwiseError, DriftwiseWarning
 
 

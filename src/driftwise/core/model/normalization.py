@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
-from driftwise.core.tracing import is_tracing
+from driftwise.core.execution.tracing import is_tracing
 
 Mode = Literal["observe", "aside", "recall", "stored"]
 

@@ -74,7 +74,7 @@ def test_a_failed_save_leaves_the_earlier_file(saved, monkeypatch):
         raise OSError("No space left on device")
 
     adapter, before = driftwise.load(saved, trained_net()), saved.read_bytes()
-    monkeypatch.setattr("driftwise.core.storage.save_file", full_disk)
+    monkeypatch.setattr("driftwise.core.state.storage.save_file", full_disk)
     with pytest.raises(DriftwiseError, match="No space left"):
         adapter.save(saved)
     assert saved.read_bytes() == before

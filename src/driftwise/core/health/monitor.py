@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from driftwise.core.cloning import clone
-from driftwise.core.layers import is_batch_norm, is_norm
-from driftwise.core.losses import per_image
-from driftwise.core.network import Network
-from driftwise.core.normalization import moments, symmetric_kl
+from driftwise.core.learning.losses import per_image
+from driftwise.core.model.cloning import clone
+from driftwise.core.model.layers import is_batch_norm, is_norm
+from driftwise.core.model.network import Network
+from driftwise.core.model.normalization import moments, symmetric_kl
 from driftwise.core.state import Buffers
 
 WINDOW = 200

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from driftwise.core.execution.tracing import is_tracing
 from driftwise.core.settings import TrainingSettings
 from driftwise.core.state import Buffers
-from driftwise.core.tracing import is_tracing
 from driftwise.errors import DriftwiseError
 
 _BETA1, _BETA2, _EPS = 0.9, 0.999, 1e-8

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from driftwise.core import image_ops as ops
-from driftwise.core.random import Random
+from driftwise.core.learning import image_ops as ops
+from driftwise.core.learning.random import Random
 
 
 def _draw(random: Random, like: Tensor, groups: int, *ranges: tuple[float, float]) -> list[Tensor]:

@@ -1,0 +1,1 @@
+"""Watching an adapter without labels, and stepping in when it does harm."""

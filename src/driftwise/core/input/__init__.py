@@ -1,0 +1,1 @@
+"""Batches and source data, as callers give them."""

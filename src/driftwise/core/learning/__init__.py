@@ -1,0 +1,1 @@
+"""What methods learn with: losses, optimizer, teacher, replay, random draws and augmentations."""

@@ -1,0 +1,1 @@
+"""The working copy of a user's model, and its normalisation layers."""
