@@ -70,7 +70,7 @@ data = "stream"
 def own_project(folder):
     """A trained tiny model with its source images, and the domains clean, dark and noisy of 40 images each."""
     (folder / "stream").mkdir()
-    (folder / "net.py").write_text(Path(__file__).with_name("tiny.py").read_text() + "\n\nbuild = TinyNet\n")
+    (folder / "net.py").write_text((ORACLES.parent / "tiny.py").read_text() + "\n\nbuild = TinyNet\n")
     (folder / "net.safetensors").write_bytes((ORACLES / "model.safetensors").read_bytes())
     (folder / "mine.py").write_text(METHODS)
     with np.load(ORACLES / "data.npz") as data:

@@ -8,7 +8,8 @@ from torch import nn
 from driftwise.core.adapter import Adapter, Augmentation
 from driftwise.core.model.cloning import unwrap
 from driftwise.core.model.probing import placement
-from driftwise.core.state.storage import read_state
+from driftwise.core.state.saving import resume
+from driftwise.core.state.storage import read_state, weights_by_digest
 from driftwise.errors import DriftwiseError
 from driftwise.methods import METHODS, resolve
 
@@ -49,7 +50,9 @@ def load(
     A state file holds no code, so a method or an augmentation of your own must be passed again.
     """
     placement(model)
-    saved, groups = read_state(path, unwrap(model))
+    saved, groups = read_state(path, weights_by_digest(unwrap(model)), unwrap(model))
+    if not saved["whole"]:
+        raise DriftwiseError(f"{path} holds one stream. Make its adapter, and call adapter.streams.load(name, path).")
     kind = METHODS.get(saved["method"]) if method is None else resolve(method)
     if kind is None or kind.name != saved["method"]:
         raise DriftwiseError(f"{path} was saved by the method '{saved['method']}'. Pass that one as method=.")
@@ -57,5 +60,5 @@ def load(
         raise DriftwiseError(f"{path} was saved with an augmentation of your own. Pass it again as augmentation=.")
     options = {**saved["options"], **saved["settings"], "_had_source": saved["had_source"]}
     adapter = kind(model, augmentation=augmentation, fast=fast, graph=graph, **options)
-    adapter._resume(saved, groups)
+    resume(adapter, saved, groups)
     return adapter

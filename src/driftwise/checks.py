@@ -14,9 +14,9 @@ from driftwise.api import adapt, load
 from driftwise.core import Adapter
 from driftwise.core.execution import Executor
 from driftwise.core.execution.tracing import bind, trace
-from driftwise.core.outputs import logits_of
 from driftwise.core.state import snapshot, state_of
 from driftwise.errors import DriftwiseError, DriftwiseWarning
+from driftwise.tasks.outputs import logits_of
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,12 @@ def _same(a: nn.Module, b: dict[str, Tensor]) -> bool:
     return all(torch.equal(tensor.cpu(), b[name].cpu()) for name, tensor in state_of(a).items())
 
 
+def _reloaded(adapter: Adapter, trial: Trial) -> Adapter:
+    with tempfile.TemporaryDirectory() as folder:
+        adapter.save(path := Path(folder) / "state.safetensors")
+        return load(path, trial.model, method=trial.method, augmentation=trial.options.get("augmentation"))
+
+
 def predicts(trial: Trial) -> None:
     adapter = trial.adapter()
     first = adapter(trial.batches[0])
@@ -74,9 +80,7 @@ def resets(trial: Trial) -> None:
 
 def resumes(trial: Trial) -> None:
     adapter = trial.used_adapter()
-    with tempfile.TemporaryDirectory() as folder:
-        adapter.save(path := Path(folder) / "state.safetensors")
-        loaded = load(path, trial.model, method=trial.method, augmentation=trial.options.get("augmentation"))
+    loaded = _reloaded(adapter, trial)
     _expect(torch.equal(trial.run(loaded), trial.run(adapter)), "some state is not a parameter or buffer")
     loaded.reset()
     adapter.reset()
@@ -86,6 +90,20 @@ def resumes(trial: Trial) -> None:
 def copies(trial: Trial) -> None:
     adapter = trial.used_adapter()
     _expect(torch.equal(trial.run(adapter.copy()), trial.run(adapter)), "a copy shares state with its original")
+
+
+def keeps_streams_apart(trial: Trial) -> None:
+    """Three streams, interleaved in each batch, against an adapter for each. Then through a file."""
+    shared, names = trial.adapter(), ("yard", "door", "roof")
+    alone = [trial.adapter() for _ in names]
+    for turn, batch in enumerate(trial.batches):
+        if turn == 2:
+            shared = _reloaded(shared, trial)
+        own = [batch, 0.5 * batch.flip(0), 1 - batch]
+        together = shared(torch.stack(own, 1).flatten(0, 1), stream=names * len(batch))
+        apart = torch.stack([adapter(x) for adapter, x in zip(alone, own, strict=True)], 1).flatten(0, 1)
+        _expect(torch.allclose(together, apart, atol=1e-5), "some state is not a parameter or buffer")
+    _expect(torch.equal(trial.run(shared), trial.run(trial.adapter())), "a named stream reached the unnamed one")
 
 
 def ignores_the_callers_modes(trial: Trial) -> None:
@@ -155,6 +173,7 @@ CHECKS: dict[str, Callable[[Trial], None]] = {
         resets,
         resumes,
         copies,
+        keeps_streams_apart,
         ignores_the_callers_modes,
         takes_any_batch_size,
         leaves_out_bad_frames,
@@ -186,6 +205,9 @@ def check_adapter(method: str | type[Adapter], skip: Collection[str] = (), **opt
     """
     if unknown := set(skip) - CHECKS.keys():
         raise DriftwiseError(f"There is no check '{min(unknown)}'. The checks are: {', '.join(CHECKS)}.")
+    if "resumes" in skip:
+        # Streams came later, and rest on the same state, so a method that was exempt before still passes.
+        skip = [*skip, "keeps_streams_apart"]
     trial, names, failures = _small_trial(method, options), [name for name in CHECKS if name not in skip], []
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DriftwiseWarning)

@@ -21,6 +21,7 @@ _NEW_PATHS = {
     "core.network": "core.model.network",
     "core.normalization": "core.model.normalization",
     "core.optimizer": "core.learning.optimizer",
+    "core.outputs": "tasks.outputs",
     "core.probing": "core.model.probing",
     "core.random": "core.learning.random",
     "core.source": "core.input.source",

@@ -15,8 +15,8 @@ import driftwise
 import driftwise.checks
 from driftwise import DriftwiseError
 from driftwise.core import BatchStatistics, Network
-from driftwise.core.outputs import logits_of
 from driftwise.methods import METHODS
+from driftwise.tasks.outputs import logits_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::driftwise.DriftwiseWarning", "ignore::FutureWarning")
 

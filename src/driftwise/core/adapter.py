@@ -1,11 +1,10 @@
 """The adapter contract. A method says what it is made of and what one step does; all else follows from its state."""
 
 import os
-import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import asdict
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
@@ -14,47 +13,28 @@ from torch import Tensor, nn
 
 from driftwise.core import settings as base
 from driftwise.core.execution import Executor, has_bfloat16
-from driftwise.core.health.guard import COLLAPSED_ABOVE, Guard
+from driftwise.core.execution.context import Lock, own_draws
+from driftwise.core.health.guard import Guard
 from driftwise.core.health.monitor import Health, Monitor
+from driftwise.core.input.feeding import feed
 from driftwise.core.input.intake import Intake, Normalization
 from driftwise.core.input.source import Source, SourceData
 from driftwise.core.learning.augmentation import cotta_views
 from driftwise.core.learning.random import Random
-from driftwise.core.model.cloning import clone, unwrap
-from driftwise.core.model.network import HALF_PRECISION, Network, Running
+from driftwise.core.model.cloning import aliases, clone, unwrap
+from driftwise.core.model.description import Description
+from driftwise.core.model.network import Network, Running
 from driftwise.core.model.probing import Shapes, placement, probe
-from driftwise.core.state import Snapshot, State, assign, changing_state_of, restore, snapshot, state_of
-from driftwise.core.state.storage import weights_by_digest, write_state
+from driftwise.core.model.weights import HALF_PRECISION, named_tensors, once_for_each_memory, shareable_copy
+from driftwise.core.named_streams import Streams
+from driftwise.core.state import Layout, Scope, State, Stored, saving, snapshot
+from driftwise.core.state.layout import Places
+from driftwise.core.state.storage import weights_by_digest
+from driftwise.core.state.streams import StreamStates
 from driftwise.errors import DriftwiseError, DriftwiseWarning
+from driftwise.tasks import MultiLabel, SingleLabel, Task
 
 Augmentation = Callable[[Tensor], Tensor]
-
-
-@dataclass(frozen=True)
-class Description:
-    """What an adapter changes in the model."""
-
-    method: str
-    statistics_layers: tuple[str, ...]
-    trained_layers: tuple[str, ...]
-    trained_parameters: int
-    total_parameters: int
-
-    def __str__(self) -> str:
-        return (
-            f"{self.method} adapts the statistics of {len(self.statistics_layers)} layers, and trains "
-            f"{self.trained_parameters:,} of {self.total_parameters:,} parameters in {len(self.trained_layers)} layers."
-        )
-
-
-class _Lock:
-    """A lock of which each copy of an adapter gets a new one."""
-
-    def __init__(self) -> None:
-        self.held = threading.RLock()
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Lock, ()
 
 
 class Adapter(nn.Module):
@@ -71,11 +51,17 @@ class Adapter(nn.Module):
     """Whether some setting makes the method use source data."""
     uses_features: ClassVar[bool] = False
     handles_multilabel: ClassVar[bool] = False
+    shares_weights: ClassVar[bool] = False
+    """A promise to write only to weights that came from `trainable` or `follow`, so that the rest can be held once.
+    It is not inherited, since a subclass may write to any."""
+    stored: ClassVar[Stored] = Stored("random", "intake", "monitor", "guard")
     settings: Any
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
             cls.name = cls.__name__.lower()
+        if "shares_weights" not in vars(cls):
+            cls.shares_weights = cls.__module__.startswith("driftwise.methods.")
 
     # What a method defines.
 
@@ -145,44 +131,59 @@ class Adapter(nn.Module):
             self.executor.give_up("a custom augmentation would draw its random numbers only once")
         # In a tuple, so that a transform which is a module is not taken for state.
         self._augmentation = (augmentation,)
-        self._lock = _Lock()
+        self._lock = Lock()
         self._checked_sizes: set[torch.Size] = set()
-        self._initial: State = {}
-        self._running = Running(features=features, multilabel=multilabel)
+        self._running = Running(features=features, task=MultiLabel() if multilabel else None)
         self._fast = fast
-        with self._exclusive(device), _own_draws(seed):
-            self.random = seed if isinstance(seed, Random) else Random(int(seed))
+        self._places: Places = {}
+        self._initial: State = {}
+        self._streams = StreamStates()
+        self.random = seed if isinstance(seed, Random) else Random(int(seed))
+        with self._lock.on(device), own_draws(self.random.seed):
             self._model_digests = frozenset(weights_by_digest(unwrap(model)))
+            self._original = (shareable_copy(model),)
+            parts_from = self._original[0] if self.shares_weights else model
             self.intake = Intake(normalization, self.needs_images(), torch.promote_types(self._dtype, torch.float32))
-            self._predictor = (self.build(model),)
+            self._predictor = (self.build(parts_from),)
             trains = any(parameter.requires_grad for parameter in self.parameters())
-            self.monitor = Monitor(self.predictor, trains, model) if monitor or guard else None
+            self.monitor = Monitor(self.predictor, trains, parts_from) if monitor or guard else None
             self.guard = Guard() if guard else None
             self.to(device)
             if self.uses_features or features:
                 self.predictor.feature_layers()
             if source is not None:
                 self._learn_source(Source(source, self.intake, self.random, multilabel))
-            self._initial = snapshot(changing_state_of(self))
+            self._start_from(self._layout.tensors(Scope.STREAM))
+        self._options = {
+            "seed": self.random.seed,
+            "normalization": self.intake.normalization,
+            "features": features,
+            "multilabel": multilabel,
+            "monitor": monitor or guard,
+            "guard": guard,
+        }
 
     @property
     def predictor(self) -> Network:
         return self._predictor[0]
 
-    def forward(self, batch: Tensor) -> Tensor:
-        """Predict the batch, and learn from it. An image with NaN or infinite values gets a row of NaN."""
+    @property
+    def task(self) -> Task:
+        """The kind of output. It is recognised from the first image, and taken for single-label until then."""
+        return self._running.task or SingleLabel()
+
+    @property
+    def streams(self) -> Streams:
+        """The named streams. `adapter.streams["yard"]` has `health`, `reset`, `save` and `export`."""
+        return Streams(self)
+
+    def forward(self, batch: Tensor, stream: str | Sequence[str] | None = None) -> Tensor:
+        """Predict the batch, and learn from it. An image with NaN or infinite values gets a row of NaN.
+
+        `stream` names the batch's stream, or each image's. Each stream adapts as if it had the adapter to itself.
+        """
         with self._exclusive():
-            x = self.intake.convert(batch)
-            finite, idle, last_frame = self.intake.inspect(x) if len(x) else ([], False, -1)
-            shapes = self._accept(x)
-            if finite and all(finite):
-                logits = self._predict(x, idle, last_frame)
-            else:
-                logits = x.new_full((len(x), shapes.outputs), torch.nan)
-                if any(finite):
-                    logits[finite] = self._predict(x[finite], idle, last_frame)
-                self._report_rejected([row for row, good in enumerate(finite) if not good])
-            return logits.to(self._dtype)
+            return feed(self, batch, stream).to(self._dtype)
 
     def augment(self, x: Tensor, default: Callable[..., Tensor] = cotta_views, **options: Any) -> Tensor:
         """`x` augmented as [0,1] images: by the user's function, or else by `default(images, random, **options)`."""
@@ -192,40 +193,22 @@ class Adapter(nn.Module):
         return self.intake.from_unit(torch.cat([custom(images) for _ in range(options.get("views", 1))]))
 
     def reset(self) -> None:
-        """Become equal to a newly made adapter."""
+        """Become equal to a newly made adapter, which has no named streams."""
         with self._exclusive():
-            restore(self, self._initial)
+            self._layout.restore(self._initial)
+            self._streams.clear()
             if self.guard:
                 self.guard.healthy = {}
 
     def copy(self) -> Self:
-        """An independent adapter in the same state."""
+        """An independent adapter in the same state. What never changes is shared, not copied."""
         with self._exclusive():
-            return clone(self)
+            unchanging = [tensor for _, tensor in self._layout.find(Scope.WEIGHTS, Scope.CONSTANT).values()]
+            return clone(self, aliases([*unchanging, *self._weights()]))
 
     def save(self, path: str | os.PathLike[str], extra: Mapping[str, Any] | None = None) -> None:
         """Write, atomically, all that `driftwise.load` needs to go on exactly. `extra` comes back as `.extra`."""
-        with self._exclusive():
-            options = {
-                "seed": self.random.seed,
-                "normalization": self.intake.normalization,
-                "features": self._running.features,
-                "multilabel": self._running.multilabel,
-                "monitor": self.monitor is not None,
-                "guard": self.guard is not None,
-            }
-            description = {
-                "method": self.name,
-                "settings": asdict(self.settings),
-                "options": options,
-                "had_source": self.has_source,
-                "custom_augmentation": self._augmentation[0] is not None,
-                "input_size": self.shapes and self.shapes.input,
-                "extra": self.extra if extra is None else dict(extra),
-            }
-            healthy = self.guard.healthy if self.guard else {}
-            groups = {"current": state_of(self), "initial": self._initial, "healthy": healthy}
-            write_state(path, description, groups, self._model_digests)
+        saving.save(self, path, self.extra if extra is None else extra)
 
     def export(self) -> nn.Module:
         """An ordinary frozen module of the model's own class, with the adapted weights and statistics."""
@@ -241,14 +224,7 @@ class Adapter(nn.Module):
     def describe(self) -> Description:
         """Which layers, and how many parameters, this adapter changes."""
         networks = [part for part in self.children() if isinstance(part, Network)]
-        trained = {name: p.numel() for net in networks for name, p in net.model.named_parameters() if p.requires_grad}
-        return Description(
-            self.name,
-            tuple(self.predictor.patched_layers),
-            tuple(dict.fromkeys(name.rpartition(".")[0] for name in trained)),
-            sum(trained.values()),
-            sum(parameter.numel() for parameter in self.predictor.model.parameters()),
-        )
+        return Description.of(self.name, self.predictor, networks)
 
     @property
     def health(self) -> Health:
@@ -270,7 +246,10 @@ class Adapter(nn.Module):
         """Behind `to`: tensors move, so captured steps are void and the precision is chosen anew."""
         if fn(self.intake.mean).dtype != self.intake.mean.dtype:
             raise DriftwiseError("An adapter's type cannot change. Convert the model, and make an adapter from that.")
+        fn = once_for_each_memory(fn)
         super()._apply(fn, recurse)
+        self._original[0]._apply(fn)
+        self._streams.convert(fn)
         self.executor.forget()
         device, dtype = self.intake.mean.device, self.intake.mean.dtype
         reduced = self._fast and dtype == torch.float32 and has_bfloat16(device)
@@ -282,12 +261,21 @@ class Adapter(nn.Module):
                 part.running = self._running
         return self
 
-    @contextmanager
-    def _exclusive(self, device: torch.device | None = None) -> Iterator[None]:
-        """One thread at a time, and free of the caller's no_grad, inference_mode and autocast."""
-        kind = (device or self.intake.mean.device).type
-        with self._lock.held, torch.inference_mode(False), torch.enable_grad(), torch.autocast(kind, enabled=False):
-            yield
+    # Private to `core`.
+
+    @property
+    def _layout(self) -> Layout:
+        return Layout(self, self._places, trusting=self.shares_weights)
+
+    def _exclusive(self) -> AbstractContextManager[None]:
+        return self._lock.on(self.intake.mean.device)
+
+    def _start_from(self, state: State) -> None:
+        """Make this the state that `reset` returns to, and that new streams begin with."""
+        self._initial = snapshot(state, self._weights())
+
+    def _weights(self) -> list[Tensor]:
+        return [tensor for _, tensor in named_tensors(self._original[0])]
 
     def _learn_source(self, source: Source) -> None:
         source.classes = self._accept(source.load(torch.tensor([0]))[0]).classes
@@ -308,61 +296,10 @@ class Adapter(nn.Module):
             self._checked_sizes.clear()
         self._checked_sizes.add(x.shape[1:])
         if self.shapes is None:
-            with _own_draws(self.random):
+            with own_draws(self.random.seed):
                 self.allocate(shapes)
             if self.monitor is not None:
                 self.monitor.allocate(shapes.zeros(2, *shapes.input))
             self.shapes = shapes
-            self._initial = snapshot(changing_state_of(self))
+            self._start_from(self._layout.tensors(Scope.STREAM))
         return self.shapes
-
-    def _predict(self, x: Tensor, idle: bool, last_frame: int) -> Tensor:
-        if idle:
-            # Hours of a black or stuck camera would otherwise be learnt as the new domain.
-            before = {name: tensor.clone() for name, tensor in changing_state_of(self).items()}
-            logits = self.step(x).detach().clone()
-            restore(self, before)
-        else:
-            logits = self.step(x).detach() if self.monitor is None else self._watched_step(x, self.monitor)
-        self.intake.last_frame.fill_(last_frame)
-        assert self.shapes is not None
-        return self.shapes.as_model_logits(logits)
-
-    def _watched_step(self, x: Tensor, monitor: Monitor) -> Tensor:
-        guard, logits = self.guard, self.step(x).detach()
-        if guard and not logits.isfinite().all():
-            # No window needs to fill to see that this state is lost, and the caller still gets an answer.
-            guard.roll_back(self, self._initial)
-            monitor.note_rollback()
-            logits = self.step(x).detach()
-        monitor.observe(x, logits)
-        if guard and monitor.collapse > COLLAPSED_ABOVE:
-            guard.roll_back(self, self._initial)
-            monitor.note_rollback()
-        elif guard:
-            guard.keep_if_healthy(self, monitor.collapse, len(x))
-        return logits
-
-    def _report_rejected(self, rows: list[int]) -> None:
-        if rows:
-            self.intake.rejected.add_(len(rows))
-            message = f"Rows {rows} of the batch have NaN or infinite values. They were left out; their logits are NaN."
-            warnings.warn(message, DriftwiseWarning, stacklevel=5)
-
-    def _resume(self, description: Mapping[str, Any], groups: Mapping[str, State]) -> None:
-        """Take on a saved state, in place of preparing from source data."""
-        with self._exclusive():
-            if description["input_size"] is not None:
-                self._accept(self.intake.mean.new_zeros(1, *description["input_size"]))
-            assign(self, groups["current"])
-            self._initial, self.extra = Snapshot(groups["initial"]), description["extra"]
-            if self.guard:
-                self.guard.healthy = Snapshot(groups["healthy"])
-
-
-@contextmanager
-def _own_draws(seed: int | Random) -> Iterator[None]:
-    """New layers and data loaders draw from torch's global generator: seed it for them, then put it back."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed.seed if isinstance(seed, Random) else int(seed))
-        yield

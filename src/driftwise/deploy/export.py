@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from driftwise.core import Adapter
 from driftwise.core.files import atomic_write
 from driftwise.core.model.cloning import plain_copy
-from driftwise.core.outputs import logits_of
 from driftwise.errors import DriftwiseError, require
 from driftwise.models.classifier import Classifier
+from driftwise.tasks.outputs import logits_of
 
 ONNX_TOLERANCE = 1e-4
 

@@ -20,11 +20,11 @@ from driftwise.data.unlabelled import UnlabelledBatch
 from driftwise.deploy.label_file import MONITORED, LabelFile
 from driftwise.deploy.state_files import load_adapter, save_adapter
 from driftwise.errors import DriftwiseError
-from driftwise.evaluation.loop import probabilities
 from driftwise.methods import Frozen, resolve
 from driftwise.models import Classifier
 from driftwise.runs.execute import CHECKPOINT_SECONDS, CHECKPOINT_SPACING
 from driftwise.runs.samples import Progress
+from driftwise.tasks import Task
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -163,7 +163,7 @@ def _resume(model: Classifier, how: Adaptation, state: Path) -> Adapter:
     lacks = {
         "--guard": how.guard and adapter.guard is None,
         "--source": how.source and not adapter.has_source,
-        "--multilabel": how.multilabel and not _is_multilabel(adapter),
+        "--multilabel": how.multilabel and not adapter._options["multilabel"],
     }
     if conflicts := conflicts + [f"no {flag}" for flag, lacking in lacks.items() if lacking]:
         raise DriftwiseError(
@@ -187,10 +187,6 @@ def _first_settings(adapter: Adapter) -> dict[str, Any]:
     return adapter.extra.get("predict", {}).get("settings") or _asked(type(adapter), asdict(adapter.settings))
 
 
-def _is_multilabel(adapter: Adapter) -> bool:
-    return adapter.predictor.running.multilabel
-
-
 def _readable(model: Classifier, batch: UnlabelledBatch) -> Tensor:
     return model.preprocessing.normalize(batch.images[[error is None for error in batch.errors]])
 
@@ -207,20 +203,16 @@ def _label(adapter: Adapter, model: Classifier, batch: UnlabelledBatch) -> list[
     shared = {name: _rounded(health.get(name)) for name in MONITORED}
     return [
         {"item": item, "seconds": _rounded(seconds), "error": error, **shared}
-        | ({} if error else _answer(next(logits), model.classes, _is_multilabel(adapter)))
+        | ({} if error else _answer(next(logits), model.classes, adapter.task))
         for item, seconds, error in zip(batch.items, batch.seconds, batch.errors, strict=True)
     ]
 
 
-def _answer(logits: Tensor, classes: tuple[str, ...] | None, multilabel: bool) -> dict[str, Any]:
+def _answer(logits: Tensor, classes: tuple[str, ...] | None, task: Task) -> dict[str, Any]:
     if logits.isnan().any() or logits.isposinf().any():
         return {"error": "The model's output is not finite. Lower the learning rate, or turn on --guard."}
-    if multilabel:
-        present = (logits > 0).nonzero().flatten().tolist()
-        names = [classes[index] for index in present] if classes and len(classes) == len(logits) else None
-        return {"prediction": present, "class": names, "confidence": _rounded(float(logits.abs().min().sigmoid()))}
-    confidence, index = probabilities(logits[None])[0].max(0)
-    return {"prediction": int(index), "class": classes and classes[index], "confidence": _rounded(float(confidence))}
+    row = task.row(logits[None], classes)
+    return row | {"confidence": _rounded(row["confidence"])}
 
 
 def _rounded(value: float | None) -> float | None:

@@ -74,7 +74,9 @@ def _feed(
                 adapter.reset()
             logits, seconds = _timed(adapter, preprocessing.normalize(batch.images))
             health = None if adapter.monitor is None else adapter.health
-            yield Record(first + number, each.epoch, each.probe, batch, probabilities(logits), seconds, health)
+            yield Record(
+                first + number, each.epoch, each.probe, batch, adapter.task.probabilities(logits), seconds, health
+            )
 
 
 def _timed(adapter: Adapter, images: Tensor) -> tuple[Tensor, float]:
@@ -84,10 +86,3 @@ def _timed(adapter: Adapter, images: Tensor) -> tuple[Tensor, float]:
     began = time.perf_counter()
     logits = adapter(images).cpu()
     return logits, time.perf_counter() - began - ((onlooker.seconds if onlooker else 0.0) - watched)
-
-
-def probabilities(logits: Tensor) -> Tensor:
-    """A one-logit head has two classes."""
-    if logits.shape[1] == 1:
-        logits = torch.cat([torch.zeros_like(logits), logits], 1)
-    return logits.float().softmax(1)

@@ -14,6 +14,7 @@ from driftwise.core.learning.losses import cross_entropy
 from driftwise.core.learning.teacher import update_teacher
 from driftwise.core.model.layers import select_parameters
 from driftwise.core.settings import Count, Names, NonNegative, OptimizerName, Positive, Share, TrainingSettings
+from driftwise.core.state import Stored
 
 # The bank grows by whole batches until it has `queue_size` rows, so it may end up to a batch longer.
 _BANK_SLACK = 1024
@@ -23,6 +24,19 @@ class AdaContrast(Adapter):
     """Self-training on labels refined by neighbours, with a contrastive loss. It predicts after each update."""
 
     name = "adacontrast"
+    stored = Stored(
+        "student",
+        "teacher",
+        "optimizer",
+        "head_optimizer",
+        "keys",
+        "key_labels",
+        "bank_features",
+        "bank_probabilities",
+        "bank_size",
+        "bank_pointer",
+        "seen",
+    )
     uses_features = True
     presets: ClassVar = {
         "domainnet": {"weak_crop": 0.875, "strong_area": 0.2, "head": ("encoder.0.fc", "encoder.1", "fc")}
@@ -56,6 +70,7 @@ class AdaContrast(Adapter):
         head = set(select_parameters(self.student.model, settings.head, False).values()) if settings.head else set()
         self.optimizer = Optimizer([weight for weight in trained if weight not in head], settings)
         self.head_optimizer = Optimizer([w for w in trained if w in head], replace(settings, lr=10 * settings.lr))
+        self.teacher.follow(self.student)
         return self.student
 
     def allocate(self, shapes: Shapes) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from driftwise.core import Adapter, Network, Statistics, captured, settings
 from driftwise.core.model.normalization import BatchStatistics, Call, moments
+from driftwise.core.state import Stored
 
 
 class BlendedStatistics(Statistics):
@@ -28,6 +29,7 @@ class AlphaBN(Adapter):
     """Normalises with a fixed blend of the source's and the batch's statistics."""
 
     name = "alpha_bn"
+    stored = Stored("network")
     handles_multilabel = True
 
     @dataclass(frozen=True, kw_only=True)

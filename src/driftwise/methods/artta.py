@@ -14,12 +14,15 @@ from driftwise.core.learning.losses import one_hot, soft_cross_entropy
 from driftwise.core.learning.teacher import update_teacher
 from driftwise.core.model.normalization import Call, moments, symmetric_kl
 from driftwise.core.settings import Count, NonNegative, OptimizerName, Positive, Share, TrainingSettings
+from driftwise.core.state import Stored
 from driftwise.errors import DriftwiseWarning
 from driftwise.methods.presets import HIGH, MIDDLE, by_benchmark
 
 
 class DynamicStatistics(Statistics):
     """The source's statistics, blended with the batch's the more the batch differs from the last blend (Eq. 5–8)."""
+
+    stored = Stored("beta")
 
     def __init__(self, layer: nn.Module, call: Call, settings: "ARTTA.Settings") -> None:
         super().__init__(layer, call)
@@ -42,6 +45,7 @@ class ARTTA(Adapter):
     """A mean teacher with dynamic normalisation, whose student learns from test images mixed with source exemplars."""
 
     name = "artta"
+    stored = Stored("student", "teacher", "optimizer", constant=("memory", "mix_weights"))
     uses_source = handles_multilabel = True
     presets = by_benchmark(lr=(HIGH, MIDDLE, MIDDLE, HIGH, HIGH), gamma=(10.0, 10.0, 0.1, 0.1, 0.1))
 
@@ -81,6 +85,7 @@ class ARTTA(Adapter):
             # Nothing else would ever set the student apart from the teacher.
             self.student.require_batch_norm()
         self.optimizer = Optimizer(self.student.trainable(settings.layers, settings.affine_only), settings)
+        self.teacher.follow(self.student)
         self.memory = Memory(self.intake, self.random)
         # Beta draws need rejection sampling, which cannot be captured, so each step picks one from this pool.
         pool = np.random.default_rng(0).beta(settings.mixup_psi, settings.mixup_rho, 16384)

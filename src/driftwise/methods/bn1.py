@@ -3,12 +3,14 @@
 from torch import Tensor, nn
 
 from driftwise.core import Adapter, BatchStatistics, Network, captured
+from driftwise.core.state import Stored
 
 
 class BN1(Adapter):
     """Normalises each batch with its own statistics, and trains nothing."""
 
     name = "bn1"
+    stored = Stored("network")
     handles_multilabel = True
 
     def build(self, model: nn.Module) -> Network:

@@ -7,6 +7,7 @@ from torch import nn
 from driftwise.core import Shapes
 from driftwise.core.learning.teacher import anchor, move_towards
 from driftwise.core.settings import NonNegative, Share
+from driftwise.core.state import Stored
 from driftwise.methods.roid import ROID, WeightingSettings
 
 # The number of scales and shifts in ViT-B, for which the noise was tuned.
@@ -17,6 +18,7 @@ class CMF(ROID):
     """ROID, pulled towards a Kalman-filtered estimate of the weights instead of towards the source."""
 
     name = "cmf"
+    stored = Stored("hidden", "variance")
 
     @dataclass(frozen=True, kw_only=True)
     class Settings(WeightingSettings):

@@ -9,6 +9,7 @@ from driftwise.core import BatchStatistics, Network, Optimizer, captured
 from driftwise.core.learning.losses import soft_cross_entropy
 from driftwise.core.learning.teacher import update_teacher
 from driftwise.core.settings import Count, NonNegative, Share
+from driftwise.core.state import Stored
 from driftwise.methods.presets import LOW, MIDDLE, by_benchmark
 from driftwise.methods.replaying import Replaying, ReplaySettings
 
@@ -17,6 +18,7 @@ class CoTTA(Replaying):
     """A mean teacher that averages many views where the source model is unsure; weights return to it at random."""
 
     name = "cotta"
+    stored = Stored("student", "teacher", "frozen", "optimizer")
     handles_multilabel = True
     presets = by_benchmark(lr=(MIDDLE, LOW, MIDDLE, MIDDLE, MIDDLE))
 
@@ -38,6 +40,7 @@ class CoTTA(Replaying):
     def build(self, model: nn.Module) -> Network:
         self.student, self.teacher, self.frozen = (Network(model, BatchStatistics) for _ in range(3))
         self.optimizer = Optimizer(self.student.trainable(self.settings.layers), self.settings)
+        self.teacher.follow(self.student)
         self.build_memory()
         return self.teacher
 

@@ -10,6 +10,7 @@ from driftwise.core import Adapter, BatchStatistics, Network, Optimizer, capture
 from driftwise.core.learning.augmentation import shuffle_patches
 from driftwise.core.learning.losses import entropy, masked_mean
 from driftwise.core.settings import Count, NonNegative, Share, TrainingSettings
+from driftwise.core.state import Stored
 from driftwise.methods.presets import DOBLER
 from driftwise.methods.sar import is_top_layer
 
@@ -18,6 +19,7 @@ class DeYO(Adapter):
     """Minimises the entropy of confident predictions that rest on shape: those that shuffling the patches destroys."""
 
     name = "deyo"
+    stored = Stored("network", "optimizer")
     presets = DOBLER
 
     @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from driftwise.core import BatchStatistics, Network, Optimizer, Shapes, Source, 
 from driftwise.core.learning.losses import cross_entropy, entropy, masked_mean
 from driftwise.core.learning.teacher import anchor
 from driftwise.core.settings import Count, NonNegative, OptimizerName
-from driftwise.core.state import Buffers
+from driftwise.core.state import Buffers, Stored
 from driftwise.errors import DriftwiseError
 from driftwise.methods.presets import HIGH, LOW, MIDDLE, by_benchmark
 from driftwise.methods.replaying import Replaying, ReplaySettings
@@ -22,6 +22,7 @@ class EATA(Replaying):
     """TENT on confident images unlike the recent ones, held near the source by a Fisher penalty."""
 
     name = "eata"
+    stored = Stored("network", "optimizer", "average", constant=("start", "fisher"))
     presets = by_benchmark(lr=(MIDDLE, MIDDLE, HIGH, MIDDLE, LOW), epsilon=(0.4, 0.05, 0.4, 0.05, 0.6))
 
     @dataclass(frozen=True, kw_only=True)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from driftwise.core import Adapter, Network, captured, settings
+from driftwise.core.state import Stored
 
 _MOST_PASSES = 100
 
@@ -15,6 +16,7 @@ class LAME(Adapter):
     """Leaves the model frozen, and makes images with close features agree. It returns log-probabilities."""
 
     name = "lame"
+    stored = Stored("network")
     uses_features = True
 
     @dataclass(frozen=True, kw_only=True)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from driftwise.core import Shapes, captured
 from driftwise.core.learning.teacher import restore_if
 from driftwise.core.settings import Count, NonNegative, OptimizerName
+from driftwise.core.state import Stored
 from driftwise.methods.eata import EATA
 from driftwise.methods.presets import LARGE_IMAGES
 
@@ -17,6 +18,7 @@ class RDumb(EATA):
     """EATA without its penalty, started afresh at fixed intervals."""
 
     name = "rdumb"
+    stored = Stored("batches")
     presets: ClassVar = {"imagenetc": {**LARGE_IMAGES, "epsilon": 0.05}, "domainnet": {**LARGE_IMAGES, "epsilon": 0.1}}
 
     @dataclass(frozen=True, kw_only=True)

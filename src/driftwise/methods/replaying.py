@@ -7,6 +7,7 @@ from torch import Tensor
 from driftwise.core import Adapter, Memory, Network, Source
 from driftwise.core.learning.losses import cross_entropy
 from driftwise.core.settings import Count, TrainingSettings
+from driftwise.core.state import Stored
 from driftwise.errors import DriftwiseError
 
 Exemplars = tuple[Tensor, Tensor] | None
@@ -24,6 +25,7 @@ class Replaying(Adapter):
     """A method that has the setting `replay`."""
 
     uses_source = True
+    stored = Stored(constant=("memory",))
     memory: Memory
 
     def build_memory(self) -> None:

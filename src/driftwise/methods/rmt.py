@@ -12,6 +12,7 @@ from driftwise.core import Adapter, BatchStatistics, Memory, Network, Optimizer,
 from driftwise.core.learning.losses import cosine_table, cross_entropy, one_hot, symmetric_cross_entropy
 from driftwise.core.learning.teacher import update_teacher
 from driftwise.core.settings import Count, NonNegative, Positive, Share, TrainingSettings
+from driftwise.core.state import Stored
 from driftwise.errors import DriftwiseError
 from driftwise.methods.presets import LOW, MIDDLE, by_benchmark
 
@@ -22,6 +23,15 @@ class RMT(Adapter):
     """A mean teacher with symmetric cross-entropy, a contrastive pull towards source prototypes, and replay."""
 
     name = "rmt"
+    stored = Stored(
+        "student",
+        "teacher",
+        "optimizer",
+        "projector",
+        "projector_optimizer",
+        "cursor",
+        constant=("memory", "prototypes"),
+    )
     uses_source = uses_features = True
     presets = by_benchmark(
         lr=(MIDDLE, LOW, LOW, MIDDLE, MIDDLE),
@@ -58,6 +68,7 @@ class RMT(Adapter):
     def build(self, model: nn.Module) -> Network:
         self.student, self.teacher = Network(model, BatchStatistics), Network(model, BatchStatistics)
         self.optimizer = Optimizer(self.student.trainable(self.settings.layers), self.settings)
+        self.teacher.follow(self.student)
         self.memory = Memory(self.intake, self.random)
         return self.teacher
 

@@ -11,6 +11,7 @@ from driftwise.core import Adapter, BatchStatistics, Network, Optimizer, Shapes,
 from driftwise.core.learning.losses import entropy, symmetric_cross_entropy
 from driftwise.core.learning.teacher import anchor, move_towards
 from driftwise.core.settings import Positive, Share, TrainingSettings
+from driftwise.core.state import Stored
 from driftwise.methods.presets import DOBLER
 
 
@@ -32,6 +33,7 @@ class ROID(Adapter):
     """Learns from diverse, certain images, drifts back towards the source, and corrects for the batch's class prior."""
 
     name = "roid"
+    stored = Stored("network", "optimizer", "average", constant=("start",))
     presets = DOBLER
 
     @dataclass(frozen=True, kw_only=True)

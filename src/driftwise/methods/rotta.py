@@ -14,6 +14,7 @@ from driftwise.core.learning.losses import masked_mean, soft_cross_entropy
 from driftwise.core.learning.teacher import update_teacher
 from driftwise.core.model.normalization import Call, moments
 from driftwise.core.settings import Count, Share, TrainingSettings
+from driftwise.core.state import Stored
 
 _EMPTY = -1
 
@@ -61,6 +62,7 @@ class RoTTA(Adapter):
     """A mean teacher that learns only from a memory of fresh, certain test images, balanced over predicted classes."""
 
     name = "rotta"
+    stored = Stored("student", "teacher", "optimizer", "images", "labels", "ages", "uncertainties", "seen")
 
     @dataclass(frozen=True, kw_only=True)
     class Settings(TrainingSettings):
@@ -78,6 +80,7 @@ class RoTTA(Adapter):
         statistics = partial(SlowStatistics, rate=self.settings.bn_rate)
         self.student, self.teacher = Network(model, statistics), Network(model, statistics)
         self.optimizer = Optimizer(self.student.trainable(self.settings.layers, affine_only=True), self.settings)
+        self.teacher.follow(self.student)
         return self.teacher
 
     def allocate(self, shapes: Shapes) -> None:

@@ -10,6 +10,7 @@ from driftwise.core import BatchStatistics, Network, Optimizer, Shapes, captured
 from driftwise.core.learning.losses import entropy, masked_mean
 from driftwise.core.learning.teacher import anchor, restore_if
 from driftwise.core.settings import NonNegative, OptimizerName
+from driftwise.core.state import Stored
 from driftwise.methods.presets import HIGH, MIDDLE, by_benchmark
 from driftwise.methods.replaying import Replaying, ReplaySettings
 
@@ -23,6 +24,7 @@ class SAR(Replaying):
     """Sharpness-aware entropy minimisation on confident images, restoring the source weights when entropy vanishes."""
 
     name = "sar"
+    stored = Stored("network", "optimizer", "average", "has_average", constant=("start",))
     handles_multilabel = True
     presets = by_benchmark(lr=(HIGH, MIDDLE, HIGH, MIDDLE, MIDDLE))
 

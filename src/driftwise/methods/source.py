@@ -3,12 +3,14 @@
 from torch import Tensor, nn
 
 from driftwise.core import Adapter, Network, captured
+from driftwise.core.state import Stored
 
 
 class Frozen(Adapter):
     """The model as it is, with its stored statistics."""
 
     name = "source"
+    stored = Stored("network")
     handles_multilabel = True
 
     def build(self, model: nn.Module) -> Network:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from driftwise.core import BatchStatistics, Network, Optimizer, captured
 from driftwise.core.learning.losses import entropy
 from driftwise.core.settings import NonNegative
+from driftwise.core.state import Stored
 from driftwise.methods.presets import LOW, MIDDLE, by_benchmark
 from driftwise.methods.replaying import Replaying, ReplaySettings
 
@@ -15,6 +16,7 @@ class TENT(Replaying):
     """Trains the normalisation layers' scale and shift to make the predictions more confident."""
 
     name = "tent"
+    stored = Stored("network", "optimizer")
     handles_multilabel = True
     presets = by_benchmark(lr=(LOW, LOW, MIDDLE, LOW, LOW))
 

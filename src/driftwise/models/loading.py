@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from driftwise.core.outputs import logits_of
 from driftwise.data.preprocessing import Preprocessing
 from driftwise.data.text import listing
 from driftwise.errors import DriftwiseError, DriftwiseWarning
@@ -22,6 +21,7 @@ from driftwise.models.classifier import Card, Classifier, model_flags, names_own
 from driftwise.models.huggingface import from_transformers
 from driftwise.models.own_code import from_file
 from driftwise.models.zoos import from_timm, from_torchvision, timm_preprocessing
+from driftwise.tasks.outputs import logits_of
 
 _LIBRARIES = {"timm": from_timm, "torchvision": from_torchvision, "hf": from_transformers, "builtin": from_builtin}
 _FORMS = "timm:NAME, torchvision:NAME, hf:NAME, builtin:NAME or file.py:function"

@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from driftwise.core.execution import has_bfloat16
-from driftwise.core.outputs import logits_of
-from driftwise.core.state import State, restore, snapshot, state_of
+from driftwise.core.state import State, snapshot, state_of
 from driftwise.data import Batch, Data, Domain, Preprocessing
 from driftwise.data.domain import join
 from driftwise.data.text import listing
@@ -21,6 +20,8 @@ from driftwise.models.classifier import Classifier
 from driftwise.models.loading import model_to_train, seeded
 from driftwise.models.optimization import make_augmentation, make_optimizer, make_schedule
 from driftwise.models.recipes import Recipe, make_recipe
+from driftwise.tasks import classification
+from driftwise.tasks.outputs import logits_of
 
 MOST_CLASSES = 100_000
 
@@ -147,7 +148,8 @@ class _Trainer:
                 best = snapshot(state_of(self.module))
             if on_epoch:
                 on_epoch(epoch)
-        restore(self.module, best)
+        if best:
+            self.module.load_state_dict(best)
         return tuple(epochs), max(epochs, key=self._merit)
 
     def _merit(self, epoch: Epoch) -> float:
@@ -181,7 +183,7 @@ class _Trainer:
         """The mean loss, and the sums of losses, right answers and images."""
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.reduced):
             logits = logits_of(self.module(self.preprocessing.normalize(images.to(self.device)))).float()
-        logits, labels = F.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits, labels.to(self.device)
+        logits, labels = classification(logits).logits(logits), labels.to(self.device)
         losses = F.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
         return losses.mean(), torch.stack([losses.detach(), logits.argmax(1) == labels, torch.ones_like(losses)]).sum(1)
 

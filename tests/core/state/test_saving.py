@@ -63,7 +63,9 @@ def test_damage_other_files_and_other_models_are_refused(saved):
 def test_a_later_format_is_refused(saved):
     with safe_open(saved, "pt") as file:
         ((key, text),) = file.metadata().items()
-    save_file(load_file(saved), later := saved.with_name("later"), {key: json.dumps(json.loads(text) | {"version": 2})})
+    save_file(
+        load_file(saved), later := saved.with_name("later"), {key: json.dumps(json.loads(text) | {"version": 99})}
+    )
     with pytest.raises(DriftwiseError, match="Upgrade driftwise"):
         driftwise.load(later, trained_net())
 

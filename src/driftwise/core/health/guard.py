@@ -1,10 +1,15 @@
 """Keeping an adapter's last healthy state, and going back to it."""
 
-import torch
-from torch import nn
+from typing import TYPE_CHECKING
 
-from driftwise.core.health.monitor import WINDOW
-from driftwise.core.state import State, changing_state_of, restore, snapshot
+import torch
+from torch import Tensor, nn
+
+from driftwise.core.health.monitor import WINDOW, Monitor
+from driftwise.core.state import Scope, State, Stored, snapshot
+
+if TYPE_CHECKING:
+    from driftwise.core.adapter import Adapter
 
 HEALTHY_BELOW = 0.05
 COLLAPSED_ABOVE = 0.25
@@ -13,24 +18,36 @@ _BOOKKEEPING = ("intake.", "monitor.", "guard.")
 
 
 class Guard(nn.Module):
+    stored = Stored("healthy_images")
+
     def __init__(self) -> None:
         super().__init__()
         self.healthy_images = nn.Buffer(torch.tensor(0))
         self.healthy: State = {}
 
-    def keep_if_healthy(self, adapter: nn.Module, collapse: float, images: int) -> None:
-        """A state is kept once a whole window of images has been healthy."""
-        if collapse >= HEALTHY_BELOW:
+    def step(self, adapter: "Adapter", monitor: Monitor, x: Tensor) -> Tensor:
+        logits = adapter.step(x).detach()
+        if not logits.isfinite().all():
+            # No window needs to fill to see that this state is lost, and the caller still gets an answer.
+            self._roll_back(adapter, monitor)
+            logits = adapter.step(x).detach()
+        monitor.observe(x, logits)
+        if monitor.collapse > COLLAPSED_ABOVE:
+            self._roll_back(adapter, monitor)
+        elif monitor.collapse >= HEALTHY_BELOW:
             self.healthy_images.zero_()
-        elif self.healthy_images.add_(images) >= WINDOW:
+        elif self.healthy_images.add_(len(x)) >= WINDOW:
+            # A state is kept once a whole window of images has been healthy.
             self.healthy_images.zero_()
-            self.healthy = snapshot(_learnt(changing_state_of(adapter)))
+            self.healthy = snapshot(_learnt(adapter._layout.tensors(Scope.STREAM)))
+        return logits
 
-    def roll_back(self, adapter: nn.Module, initial: State) -> None:
-        restore(adapter, self.healthy or _learnt(initial))
+    def _roll_back(self, adapter: "Adapter", monitor: Monitor) -> None:
+        adapter._layout.restore(self.healthy or _learnt(adapter._initial))
         # If that state collapses too before a new one is kept, it was not healthy: next time go back to the start.
         self.healthy = {}
         self.healthy_images.zero_()
+        monitor.note_rollback()
 
 
 def _learnt(state: State) -> State:

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from driftwise.core.learning.losses import per_image
-from driftwise.core.model.cloning import clone
 from driftwise.core.model.layers import is_batch_norm, is_norm
 from driftwise.core.model.network import Network
 from driftwise.core.model.normalization import moments, symmetric_kl
-from driftwise.core.state import Buffers
+from driftwise.core.state import Buffers, Stored
 
 WINDOW = 200
 """Every value is an average over about this many of the latest images."""
@@ -42,13 +41,15 @@ class Monitor(nn.Module):
     one class. It is judged by disagreement with the untrained weights, which see the same images.
     """
 
+    stored = Stored("untrained", "averages", "referenced", "rollbacks", "reference", "recent")
+
     def __init__(self, predictor: Network, trains: bool, model: nn.Module) -> None:
         super().__init__()
         self.trains = trains
         self.seconds = 0.0
         """Time spent watching, so that a method's own cost can be told apart."""
         # With the adapter's kind of statistics, so that only training sets the two apart.
-        self.untrained = clone(predictor).requires_grad_(False) if trains else Network(model)
+        self.untrained = predictor.untrained_twin(model) if trains else Network(model)
         norms = [name for name, layer in self.untrained.model.named_modules() if is_norm(layer)]
         self._watched = norms[: min(_WATCHED_LAYERS, max(len(norms) // 3, 1))]
         self.averages = nn.Buffer(torch.zeros(4))  # moved probability, overturned confidence, confidence, filled share

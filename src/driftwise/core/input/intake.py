@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from driftwise.core.state import Stored
 from driftwise.errors import DriftwiseError
 
 Normalization = tuple[float | Sequence[float] | Tensor, float | Sequence[float] | Tensor]
@@ -18,15 +19,18 @@ _LARGEST_UNDECLARED = 32.0
 _BLANK_SPAN = 4 / 255
 
 
-class Inspection(NamedTuple):
-    finite: list[bool]
-    idle: bool
-    """The camera shows nothing new: every frame is blank, or all are one frame over and over."""
-    last_frame: int
+class Frames(NamedTuple):
+    """What is known about each image of a batch."""
+
+    finite: np.ndarray
+    blank: np.ndarray
+    checksums: np.ndarray
 
 
 class Intake(nn.Module):
     """Converts and checks batches, and maps between the model's input and [0,1] images."""
+
+    stored = Stored("last_frame", "rejected", constant=("largest",))
 
     def __init__(self, normalization: Normalization | None, needs_images: bool, dtype: torch.dtype) -> None:
         super().__init__()
@@ -73,24 +77,24 @@ class Intake(nn.Module):
         """The source data shows what the model takes."""
         self.largest.copy_(self.largest.maximum(4 * source_images.abs().max()))
 
-    def inspect(self, x: Tensor) -> Inspection:
-        """Find bad and idle frames, with one read from the device. Raises if the values have the wrong range."""
+    def inspect(self, x: Tensor) -> Frames:
+        """Find bad and blank frames, with one read from the device. Raises if the values have the wrong range."""
         channels = x.reshape(len(x), x.shape[1] if x.ndim > 2 else 1, -1)
         low, high = self.to_unit(channels.amin(2)), self.to_unit(channels.amax(2))
         bits = channels.flatten(1).float().view(torch.int32)
         checksums = (bits * torch.arange(1, bits.shape[1] + 1, device=x.device)).sum(1) % (2**52 - 47)
-        columns = [low.amin(1), high.amax(1), (high - low).amax(1), checksums]
-        columns += [self.last_frame.expand(len(x)), self.largest.expand(len(x))]
-        table = torch.stack([column.double() for column in columns], 1).cpu().numpy()
-        finite = np.isfinite(table[:, :2]).all(1)
-        if not finite.any():
-            return Inspection(finite.tolist(), False, -1)
-        lows, highs, spans, frames, previous, largest = table[finite].T
-        if x.ndim >= 4:
-            self._check_range(lows.min(), highs.max(), largest[0])
-        stuck = (frames == frames[0]).all() and (len(frames) > 1 or frames[0] == previous[0])
-        blank = x.ndim >= 4 and channels.shape[2] > 1 and (spans <= _BLANK_SPAN).all()
-        return Inspection(finite.tolist(), bool(stuck or blank), int(frames[-1]))
+        columns = [low.amin(1), high.amax(1), (high - low).amax(1), checksums, self.largest.expand(len(x))]
+        lows, highs, spans, frames, largest = torch.stack([column.double() for column in columns]).cpu().numpy()
+        finite = np.isfinite(lows) & np.isfinite(highs)
+        if x.ndim >= 4 and finite.any():
+            self._check_range(lows[finite].min(), highs[finite].max(), largest[0])
+        return Frames(finite, (spans <= _BLANK_SPAN) & (x.ndim >= 4 and channels.shape[2] > 1), frames)
+
+    def shows_nothing_new(self, frames: Frames, rows: list[int]) -> bool:
+        """Whether these rows of a stream are all blank, or all one frame over and over."""
+        checksums = frames.checksums[rows]
+        stuck = (checksums == checksums[0]).all() and (len(rows) > 1 or checksums[0] == int(self.last_frame))
+        return bool(stuck or frames.blank[rows].all())
 
     def _check_range(self, low: float, high: float, largest: float) -> None:
         found = f"The batch has values from {low:.3g} to {high:.3g}"

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 from driftwise.core.input.intake import Intake
 from driftwise.core.learning.random import Random
 from driftwise.errors import DriftwiseError
+from driftwise.tasks import MultiLabel, SingleLabel, Task
 
 SourceData = tuple[Any, Any] | Dataset[Any] | DataLoader[Any]
 _MOST_STREAMED_BYTES = 2**31
@@ -21,8 +22,9 @@ _FORMS = "source must be a pair (images, labels), or a Dataset or DataLoader of 
 class Source:
     """Source images by row number, loaded on demand, checked, and moved to the adapter's device."""
 
-    def __init__(self, data: SourceData, intake: Intake, random: Random, multilabel: bool) -> None:
-        self._intake, self._random, self._multilabel = intake, random, multilabel
+    def __init__(self, data: SourceData, intake: Intake, random: Random, multilabel: bool = False) -> None:
+        self._intake, self._random = intake, random
+        self.task: Task = MultiLabel() if multilabel else SingleLabel()
         self._size, self._fetch, self._known_labels = _open(data)
         self.classes: int | None = None
         if not self._size:
@@ -63,17 +65,12 @@ class Source:
         return rows, torch.cat([self.load(part)[1] for part in rows.split(256)])
 
     def _checked(self, labels: Tensor) -> Tensor:
-        if not self._multilabel and labels.shape[1:] == (1,):
-            labels = labels[:, 0]
-        if labels.ndim != 1 + self._multilabel or (labels != labels.long()).any():
-            raise DriftwiseError(
-                "Source labels must be one class number an image or, with multilabel=True, one row of 0s and 1s."
-            )
+        labels = self.task.targets(labels)
         if self.classes is not None and (wrong := labels[(labels < 0) | (labels >= self.classes)]).numel():
             raise DriftwiseError(
                 f"The source data has the label {int(wrong[0])}. Number the model's classes 0 to {self.classes - 1}."
             )
-        return labels.long()
+        return labels
 
 
 def _open(data: Any) -> tuple[int, Callable[[list[int]], Sequence[Any]], Tensor | None]:

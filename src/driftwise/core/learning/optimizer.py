@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from driftwise.core.execution.tracing import is_tracing
 from driftwise.core.settings import TrainingSettings
-from driftwise.core.state import Buffers
+from driftwise.core.state import Buffers, Stored
 from driftwise.errors import DriftwiseError
 
 _BETA1, _BETA2, _EPS = 0.9, 0.999, 1e-8
@@ -16,6 +16,8 @@ Gradients = Sequence[Tensor | None]
 
 class Optimizer(nn.Module):
     """Equal to torch.optim's SGD or Adam on one group of parameters."""
+
+    stored = Stored("first", "second", "steps")
 
     def __init__(self, parameters: Sequence[nn.Parameter], settings: TrainingSettings) -> None:
         super().__init__()

@@ -6,6 +6,8 @@ import math
 import torch
 from torch import Tensor, nn
 
+from driftwise.core.state import Stored
+
 _LOW_32_BITS = 0xFFFFFFFF
 
 
@@ -20,6 +22,8 @@ class Random(nn.Module):
     Unlike a torch.Generator it is ordinary state: it gives the same draws on every device, it is saved and reset like
     any buffer, and a captured step draws afresh on each replay. Subclass it to supply recorded draws.
     """
+
+    stored = Stored("key", "calls")
 
     def __init__(self, seed: int = 0) -> None:
         super().__init__()

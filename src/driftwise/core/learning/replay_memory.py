@@ -7,11 +7,13 @@ from driftwise.core.input.intake import Intake
 from driftwise.core.input.source import Source
 from driftwise.core.learning.image_ops import resize
 from driftwise.core.learning.random import Random
-from driftwise.core.state import Constant
+from driftwise.core.state import Constant, Stored
 
 
 class Memory(Constant):
     """Exemplars on the adapter's device. They are held as bytes, a quarter of the size, where that loses nothing."""
+
+    stored = Stored(constant=("images", "labels"))
 
     def __init__(self, intake: Intake, random: Random) -> None:
         super().__init__()

@@ -1,7 +1,7 @@
 """Copying a user's model, whatever has been done to it."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -29,6 +29,15 @@ def clone(module: M, replacements: Mapping[int, Any] | None = None) -> M:
             if isinstance(value, Tensor) and not value.is_leaf:
                 memo[id(value)] = value.detach().clone()
     return copy.deepcopy(module, memo)
+
+
+def aliases(tensors: Iterable[Tensor]) -> dict[int, Tensor]:
+    """Replacements for `clone` that share the tensors' memory, but can be moved or unfrozen on their own."""
+    return {
+        id(tensor): nn.Parameter(tensor.data, tensor.requires_grad) if type(tensor) is nn.Parameter else tensor.detach()
+        for tensor in tensors
+        if type(tensor) in (Tensor, nn.Parameter)
+    }
 
 
 def plain_copy(model: nn.Module) -> nn.Module:

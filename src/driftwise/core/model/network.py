@@ -1,6 +1,6 @@
 """A working copy of the user's model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from driftwise.core.model.cloning import clone, plain_copy
+from driftwise.core.model.cloning import aliases, clone
 from driftwise.core.model.layers import is_batch_norm, select_parameters
 from driftwise.core.model.normalization import Call, Mode, Statistics
-from driftwise.core.outputs import logits_of
+from driftwise.core.model.weights import is_shareable, named_tensors, working_copy
+from driftwise.core.state import Stored
 from driftwise.errors import DriftwiseError
-
-HALF_PRECISION = (torch.float16, torch.bfloat16)
+from driftwise.tasks import Task, classification
+from driftwise.tasks.outputs import logits_of
 
 
 @dataclass
@@ -24,7 +25,8 @@ class Running:
     autocast: torch.dtype | None = None
     channels_last: bool = False
     features: str | None = None
-    multilabel: bool = False
+    task: Task | None = None
+    """None until the model's first output has shown it."""
     changes_input: bool = False
 
 
@@ -32,18 +34,17 @@ class Network(nn.Module):
     """A frozen copy of `model` in eval mode, whose BatchNorm layers normalise as `statistics` says.
 
     It returns logits that softmax applies to: (B, K), or (B, 2) for a one-logit head, or (B, labels, 2) for a
-    multi-label head. Half-precision weights are held in float32, where small updates are not rounded away.
+    multi-label head.
     """
+
+    stored = Stored("model", "norms")
 
     def __init__(self, model: nn.Module, statistics: Callable[[nn.Module, Call], Statistics] | None = None) -> None:
         super().__init__()
-        self.model = plain_copy(model)
+        self.model, self._halves = working_copy(model)
+        self._shared_paths = {f"model.{name}" for name in self.model.state_dict() if is_shareable(model)}
         self.running = Running()
         self.call = Call()
-        self._halves = {name: t.dtype for name, t in self._tensors(self.model) if t.dtype in HALF_PRECISION}
-        for name, tensor in self._tensors(self.model):
-            if name in self._halves:
-                tensor.data = tensor.data.float()
         self._thawed: list[tuple[nn.Module, str]] = []
         self._patched: dict[str, nn.Module] = {}
         self.norms = nn.ModuleList()
@@ -52,10 +53,6 @@ class Network(nn.Module):
                 self._thaw(layer)
                 self.norms.append(statistics(layer, self.call))
                 self.patch(name, self.norms[-1].forward)
-
-    @staticmethod
-    def _tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
-        return [*model.named_parameters(), *model.named_buffers()]
 
     def _thaw(self, layer: nn.Module) -> None:
         """Frozen BatchNorm holds its scale and shift as buffers, which could not be trained."""
@@ -93,20 +90,47 @@ class Network(nn.Module):
                 f"This method trains the scale and shift of normalisation layers, and the model has none {where}. "
                 "Name other `layers`, or use a method that needs none, such as auto, cotta or lame."
             )
+        self._own(chosen.values())
         for value in chosen.values():
             value.requires_grad_()
         return list(chosen.values())
 
+    def follow(self, student: "Network") -> None:
+        """Make room to change, as a teacher does, the parameters that `student` trains."""
+        pairs = zip(self.model.parameters(), student.model.parameters(), strict=True)
+        self._own([ours for ours, theirs in pairs if theirs.requires_grad])
+
+    def _own(self, parameters: Collection[nn.Parameter]) -> None:
+        """Stop sharing these, since they are about to be written to."""
+        unshared = {id(parameter): parameter for parameter in parameters}
+        for name, tensor in self.model.state_dict(keep_vars=True).items():
+            if id(tensor) in unshared and f"model.{name}" in self._shared_paths:
+                self._shared_paths.remove(f"model.{name}")
+                tensor.data = tensor.data.clone()
+
+    def untrained_twin(self, original: nn.Module) -> "Network":
+        """A frozen copy with statistics of its own, over the weights of the model that this was made from."""
+        if not is_shareable(original):
+            return clone(self).requires_grad_(False)
+        twin = clone(self, aliases(tensor for _, tensor in named_tensors(self.model))).requires_grad_(False)
+        weights = dict(named_tensors(original))
+        for name, tensor in named_tensors(twin.model):
+            tensor.data = weights[name].data
+        twin._shared_paths = {f"model.{name}" for name in twin.model.state_dict()}
+        return twin
+
     def forward(self, x: Tensor, mode: Mode = "observe", mask: Tensor | None = None, views: int = 1) -> Tensor:
-        logits = self.raw_logits(x, mode, mask, views)
-        if self.running.multilabel:
-            return torch.stack([-logits, logits], -1) / 2
-        return torch.cat([-logits, logits], -1) / 2 if logits.shape[1] == 1 else logits
+        output = self.output(x, mode, mask, views)
+        return (self.running.task or classification(output)).logits(output).to(x.dtype)
 
     def raw_logits(self, x: Tensor, mode: Mode = "observe", mask: Tensor | None = None, views: int = 1) -> Tensor:
-        """The logits as the model gives them."""
+        """A classifier's logits as the model gives them."""
+        return logits_of(self.output(x, mode, mask, views)).to(x.dtype)
+
+    def output(self, x: Tensor, mode: Mode = "observe", mask: Tensor | None = None, views: int = 1) -> Any:
+        """Whatever the model returns."""
         self.call.mode, self.call.mask, self.call.views = mode, mask, views
-        running, dtype = self.running, x.dtype
+        running = self.running
         if running.changes_input:
             x = x.clone()
         if running.channels_last and x.ndim == 4:
@@ -114,7 +138,7 @@ class Network(nn.Module):
         try:
             # Autocast's cache would serve stale weights after an update, and cannot be captured.
             with torch.autocast(x.device.type, running.autocast, running.autocast is not None, cache_enabled=False):
-                return logits_of(self.model(x)).to(dtype)
+                return self.model(x)
         finally:
             self.call.mask = None
 
@@ -161,7 +185,7 @@ class Network(nn.Module):
             value = layer.get_parameter(name).detach()
             delattr(layer, name)
             layer.register_buffer(name, value)
-        for name, tensor in self._tensors(copied.model):
+        for name, tensor in named_tensors(copied.model):
             if name in self._halves:
                 tensor.data = tensor.data.to(self._halves[name])
         return copied.model.requires_grad_(False)

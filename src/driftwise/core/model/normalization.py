@@ -11,6 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from driftwise.core.execution.tracing import is_tracing
+from driftwise.core.state import Stored
 
 Mode = Literal["observe", "aside", "recall", "stored"]
 
@@ -62,6 +63,7 @@ class Statistics(nn.Module):
     """
 
     layer: Any
+    stored = Stored("mean", "var")
 
     def __init__(self, layer: nn.Module, call: Call) -> None:
         super().__init__()

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from driftwise.core.input.intake import shape_remedy
 from driftwise.core.model.network import Network
 from driftwise.errors import DriftwiseError, DriftwiseWarning
+from driftwise.tasks import MultiLabel, classification
+from driftwise.tasks.outputs import logits_of
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,7 @@ class Shapes:
 
     def as_model_logits(self, logits: Tensor) -> Tensor:
         """Undo a network's widening of each yes-or-no logit to two."""
-        if logits.shape[1:] == (self.outputs,):
-            return logits
-        return (logits[..., 1] - logits[..., 0]).view(len(logits), self.outputs)
+        return logits if logits.shape[1:] == (self.outputs,) else MultiLabel().answer(logits.view(len(logits), -1, 2))
 
     @classmethod
     def unknown(cls, network: Network, empty: Tensor) -> Self:
@@ -70,7 +70,7 @@ def probe(network: Network, x: Tensor, features: bool) -> Shapes:
 
     try:
         with network.model.register_forward_hook(note_change):
-            logits = network.raw_logits(example + 0.5, "stored")
+            output = network.output(example + 0.5, "stored")
     except DriftwiseError:
         raise
     except (RuntimeError, ValueError, AssertionError, IndexError, TypeError) as error:
@@ -80,12 +80,14 @@ def probe(network: Network, x: Tensor, features: bool) -> Shapes:
             return probe(network, x, features)
         cause = next(iter(str(error).splitlines()), type(error).__name__)
         raise DriftwiseError(f"The model fails on shape {tuple(x.shape)} ({cause}). {shape_remedy(x)}") from error
+    task = network.running.task or classification(output)
+    logits = logits_of(output).to(x.dtype)
     if len(logits) != len(example):
         raise DriftwiseError(f"The model does not give one row of logits an image. {shape_remedy(x)}")
     if logits.shape[1] > 1 and (logits >= 0).all() and torch.allclose(logits.sum(1), logits.new_ones(2), atol=1e-5):
         message = "The model seems to return probabilities. Adaptation needs logits: leave out the final softmax."
         warnings.warn(message, DriftwiseWarning, stacklevel=2)
-    outputs = logits.shape[1]
-    classes = 2 if network.running.multilabel else max(outputs, 2)
+    network.running.task = task
+    outputs, classes = logits.shape[1], task.logits(output).shape[-1]
     width = network.with_features(example, "stored")[0].shape[1] if features else 0
     return Shapes(tuple(x.shape[1:]), outputs, classes, width, x.dtype, x.device)

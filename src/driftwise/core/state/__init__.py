@@ -1,27 +1,6 @@
-"""An adapter's state: what belongs to it, and its file."""
+"""An adapter's state: what belongs to it, its streams and its file."""
 
-from driftwise.core.state.tensors import (
-    Buffers,
-    Constant,
-    Snapshot,
-    State,
-    assign,
-    changing_state_of,
-    digest,
-    restore,
-    snapshot,
-    state_of,
-)
+from driftwise.core.state.layout import Layout, Scope, Stored
+from driftwise.core.state.tensors import Buffers, Constant, Snapshot, State, digest, snapshot, state_of
 
-__all__ = [
-    "Buffers",
-    "Constant",
-    "Snapshot",
-    "State",
-    "assign",
-    "changing_state_of",
-    "digest",
-    "restore",
-    "snapshot",
-    "state_of",
-]
+__all__ = ["Buffers", "Constant", "Layout", "Scope", "Snapshot", "State", "Stored", "digest", "snapshot", "state_of"]

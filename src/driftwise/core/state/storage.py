@@ -17,9 +17,9 @@ from torch import Tensor, nn
 
 from driftwise.core.files import atomic_write
 from driftwise.core.state import State, digest, state_of
+from driftwise.core.state.migrations import latest_format, migrate
 from driftwise.errors import DriftwiseError
 
-FORMAT_VERSION = 1
 _METADATA_KEY = "driftwise_adapter"
 
 
@@ -41,7 +41,7 @@ def write_state(
         for name, key in index[group].items():
             if key not in model_digests and key not in stored:
                 stored[key] = state[name].to("cpu", memory_format=torch.contiguous_format, copy=True)
-    header = {**description, "version": FORMAT_VERSION, "model": sorted(model_digests), "tensors": index}
+    header = {**description, "version": latest_format(), "model": sorted(model_digests), "tensors": index}
     try:
         text = json.dumps(header)
     except TypeError as error:
@@ -53,8 +53,10 @@ def write_state(
             raise OSError(error) from error
 
 
-def read_state(path: str | os.PathLike[str], model: nn.Module) -> tuple[dict[str, Any], dict[str, State]]:
-    """The description and the groups of tensors in a state file, checked against `model`."""
+def read_state(
+    path: str | os.PathLike[str], model_digests: Collection[str], model: nn.Module
+) -> tuple[dict[str, Any], dict[str, State]]:
+    """The description and the groups of tensors in a state file, in the latest format."""
     if not Path(path).is_file():
         raise DriftwiseError(f"There is no state file at {path}. Give the path that was passed to save().")
     damaged = f"{path} is cut short, damaged or not an adapter state. Use an earlier copy, or start a new adapter."
@@ -62,10 +64,9 @@ def read_state(path: str | os.PathLike[str], model: nn.Module) -> tuple[dict[str
         with safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {})[_METADATA_KEY])
             stored = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
-        if header["version"] > FORMAT_VERSION:
+        if header["version"] > latest_format():
             raise DriftwiseError(f"{path} has format {header['version']}, from a later release. Upgrade driftwise.")
-        weights = weights_by_digest(model)
-        if sorted(weights) != header["model"]:
+        if sorted(model_digests) != header["model"]:
             raise DriftwiseError(
                 f"{path} was saved for another model. Pass the model that the adapter was made from, with its "
                 "original weights and precision."
@@ -73,8 +74,11 @@ def read_state(path: str | os.PathLike[str], model: nn.Module) -> tuple[dict[str
         if any(digest(tensor) != key for key, tensor in stored.items()):
             raise DriftwiseError(damaged)
         needed = {key for index in header["tensors"].values() for key in index.values()}
-        stored |= {key: weights[key].to("cpu", copy=True) for key in needed - stored.keys()}
+        if missing := needed - stored.keys():
+            weights = weights_by_digest(model)
+            stored |= {key: weights[key].to("cpu", copy=True) for key in missing}
     except (SafetensorError, OSError, KeyError, TypeError, json.JSONDecodeError) as error:
         raise DriftwiseError(damaged) from error
     groups = {group: {name: stored[key] for name, key in index.items()} for group, index in header["tensors"].items()}
+    migrate(header, groups)
     return header, groups

@@ -1,12 +1,11 @@
-"""An adapter's state is its parameters and buffers. Reset, saving, rollback and copies all start from here."""
+"""Holding, copying and naming the tensors of a state."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
-
-from driftwise.errors import DriftwiseError
 
 State = dict[str, Tensor]
 
@@ -24,17 +23,12 @@ class Buffers(nn.Module):
 
 
 class Constant(nn.Module):
-    """A part whose state is set once from the source data: it is saved, but reset and rollback need no copy of it."""
+    """A part whose state is set once, from the source data. It is saved, and streams and copies share it."""
 
 
 def state_of(module: nn.Module) -> State:
     """The live tensors of the whole state, by name."""
     return {name: value.detach() for name, value in module.state_dict().items() if isinstance(value, Tensor)}
-
-
-def changing_state_of(module: nn.Module) -> State:
-    constant = tuple(f"{name}." for name, part in module.named_modules() if isinstance(part, Constant))
-    return {name: tensor for name, tensor in state_of(module).items() if not name.startswith(constant)}
 
 
 class Snapshot(dict[str, Tensor]):
@@ -44,28 +38,21 @@ class Snapshot(dict[str, Tensor]):
         return self
 
 
-def snapshot(state: Mapping[str, Tensor]) -> Snapshot:
-    return Snapshot({name: tensor.to("cpu", copy=True) for name, tensor in state.items()})
+def snapshot(state: Mapping[str, Tensor], weights: Iterable[Tensor] = ()) -> Snapshot:
+    """Tensors that equal one of the unchanging `weights`, or are all zero, take no memory."""
+    by_shape = defaultdict(list)
+    for weight in weights:
+        by_shape[weight.shape, weight.dtype, weight.device].append(weight.detach())
 
+    def kept(tensor: Tensor) -> Tensor:
+        if by_shape and tensor.numel() > 1 and not tensor.any():
+            return torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
+        same = (
+            weight for weight in by_shape.get((tensor.shape, tensor.dtype, tensor.device), ()) if weight.equal(tensor)
+        )
+        return weight if (weight := next(same, None)) is not None else tensor.to("cpu", copy=True)
 
-def restore(module: nn.Module, saved: Mapping[str, Tensor]) -> None:
-    """Write `saved` back in place, so that captured steps stay valid."""
-    live = state_of(module)
-    for name, tensor in saved.items():
-        live[name].copy_(tensor)
-
-
-def assign(module: nn.Module, saved: Mapping[str, Tensor]) -> None:
-    """Take on a whole saved state, in which replay memories have the size and type that source data gave them."""
-    live = state_of(module)
-    if live.keys() != saved.keys():
-        odd = ", ".join(sorted(live.keys() ^ saved.keys())[:3])
-        raise DriftwiseError(f"The state does not fit this model or method ({odd}). Pass the original ones.")
-    for name, tensor in saved.items():
-        if (live[name].shape, live[name].dtype) != (tensor.shape, tensor.dtype):
-            owner, _, buffer = name.rpartition(".")
-            setattr(module.get_submodule(owner), buffer, torch.empty_like(tensor, device=live[name].device))
-    restore(module, saved)
+    return Snapshot({name: kept(tensor) for name, tensor in state.items()})
 
 
 def digest(tensor: Tensor) -> str:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from driftwise.core.model.normalization import moments
+from driftwise.core.state import Stored
 from driftwise.methods.auto.evidence import Evidence, unexplained_share
 
 # Without source data, how far one image lies from the rest is learnt from at least this many.
@@ -64,6 +65,15 @@ def _image_distance(means: Tensor, variances: Tensor, mean: Tensor, var: Tensor,
 
 class Alignment(nn.Module):
     """Until it is calibrated, `mean` and `var` stand for the source's statistics."""
+
+    stored = Stored(
+        "pooled_mean",
+        "pooled_var",
+        "spreads",
+        "distance",
+        "undone",
+        constant=("source_mean", "source_std", "floor", "class_differences"),
+    )
 
     def __init__(self, mean: Tensor, var: Tensor, shared: Pass, calibrated: bool) -> None:
         super().__init__()

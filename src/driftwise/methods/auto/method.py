@@ -20,6 +20,7 @@ from driftwise.methods.auto.novelty import Novelty, layout
 from driftwise.methods.auto.source_groups import Groups
 from driftwise.methods.auto.spectrum import Basis, InputFilter, describe, is_picture
 from driftwise.methods.auto.window import Window, describe_any
+from driftwise.tasks import MultiLabel
 
 _MOST_SOURCE_IMAGES = 2000
 _SOURCE_BATCH = 25
@@ -50,7 +51,7 @@ class Auto(Adapter):
 
     def allocate(self, shapes: Shapes) -> None:
         example = shapes.zeros(1, *shapes.input)
-        size = (shapes.outputs, 2) if self.network.running.multilabel else (shapes.classes,)
+        size = (shapes.outputs, 2) if isinstance(self.task, MultiLabel) else (shapes.classes,)
         self.basis = Basis(example) if is_picture(shapes.input) else None
         self.novelty = Novelty(shapes) if self.basis else None
         self.filter = InputFilter(shapes) if self.basis and self.has_source else None
