@@ -21,6 +21,8 @@ VARIANTS = [
     ("eata", {"replay": True}),
     ("sar", {"replay": True, "reset_clears_average": True}),
     ("cotta", {"replay": True, "augment": False}),
+    ("cotta", {"confidence_threshold": "source"}),
+    ("rmt", {"source": None}),
     ("artta", {"source": None}),
     ("artta", {"replay": "concat", "bn": "batch", "targets": "frozen_source", "normalization": (0.1, 0.9)}),
 ]

@@ -138,7 +138,7 @@ def test_settings_go_to_the_methods_that_have_them(files):
         (["--methods", "tent", "--set", "artta.gamma=1"], "'artta' is not among the methods"),
         (["--methods", "tent", "--set", "tent.lr"], "needs a name and a value"),
         (["--methods", "tent", "--set", "tent.layers=nowhere"], "nowhere"),
-        (["--methods", "bn1,rmt"], "--source"),
+        (["--methods", "bn1,eata"], "--source"),
         (["--source", "missing"], "no file or folder 'missing'"),
         (["--order", "sorted"], "no order 'sorted'"),
         (["--corruptions", "rain"], "no corruption 'rain'"),

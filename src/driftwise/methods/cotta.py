@@ -1,24 +1,31 @@
 """CoTTA: Wang et al., "Continual test-time domain adaptation", 2022."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-from driftwise.core import BatchStatistics, Network, Optimizer, captured
+from driftwise.core import BatchStatistics, Network, Optimizer, Source, captured
 from driftwise.core.learning.losses import soft_cross_entropy
 from driftwise.core.learning.teacher import update_teacher
+from driftwise.core.progress import with_progress
 from driftwise.core.settings import Count, NonNegative, Share
 from driftwise.core.state import Stored
+from driftwise.errors import DriftwiseError
 from driftwise.methods.presets import LOW, MIDDLE, by_benchmark
 from driftwise.methods.replaying import Replaying, ReplaySettings
+
+# A calibrated threshold lies this margin below this quantile of the confidence on source images.
+_QUANTILE, _MARGIN = 0.05, 0.05
+_CALIBRATION_IMAGES, _CALIBRATION_BATCH = 2000, 64
 
 
 class CoTTA(Replaying):
     """A mean teacher that averages many views where the source model is unsure; weights return to it at random."""
 
     name = "cotta"
-    stored = Stored("student", "teacher", "frozen", "optimizer")
+    stored = Stored("student", "teacher", "frozen", "optimizer", constant=("calibrated",))
     handles_multilabel = True
     presets = by_benchmark(lr=(MIDDLE, LOW, MIDDLE, MIDDLE, MIDDLE))
 
@@ -27,12 +34,21 @@ class CoTTA(Replaying):
         lr: NonNegative = MIDDLE
         teacher_momentum: Share = 0.999
         restore_prob: Share = 0.01
-        confidence_threshold: Share = 0.92
+        confidence_threshold: Share | Literal["source"] = 0.92
+        """The value "source" calibrates it on the source images."""
         augment: bool = True
         views: Count = 32
         views_per_call: Count = 32
 
     settings: Settings
+
+    def without_source(self) -> None:
+        super().without_source()
+        if self.settings.confidence_threshold == "source":
+            raise DriftwiseError(
+                f"{self.name} needs source data to calibrate its threshold. Pass source= (or --source), or set "
+                "confidence_threshold to a number."
+            )
 
     def needs_images(self) -> bool:
         return self.settings.augment
@@ -42,14 +58,32 @@ class CoTTA(Replaying):
         self.optimizer = Optimizer(self.student.trainable(self.settings.layers), self.settings)
         self.teacher.follow(self.student)
         self.build_memory()
+        if self.settings.confidence_threshold == "source":
+            self.calibrated = nn.Buffer(torch.zeros(()))
         return self.teacher
+
+    def prepare(self, source: Source) -> None:
+        if self.settings.confidence_threshold == "source":
+            batches = source.shuffled(_CALIBRATION_IMAGES).split(_CALIBRATION_BATCH)
+            confidences = [
+                self.frozen(source.load(rows)[0], "aside").softmax(-1).amax(-1).view(len(rows), -1).mean(1)
+                for rows in with_progress(f"{self.name}, calibrating the threshold", batches)
+            ]
+            self.calibrated.copy_((torch.cat(confidences).quantile(_QUANTILE) - _MARGIN).clamp(min=0))
+        super().prepare(source)
+
+    @property
+    def threshold(self) -> float:
+        """A batch is augmented if the source model's mean confidence is below this, whether given or calibrated."""
+        given = self.settings.confidence_threshold
+        return float(self.calibrated) if given == "source" else given
 
     def export_notes(self) -> list[str]:
         note = "The export is CoTTA's teacher, without the averaging over augmented views."
         return [note] if self.settings.augment else []
 
     def step(self, x: Tensor) -> Tensor:
-        unsure = self.settings.augment and float(self.source_confidence(x)) < self.settings.confidence_threshold
+        unsure = self.settings.augment and float(self.source_confidence(x)) < self.threshold
         targets = self.averaged_views(x) if unsure else self.teach(x)
         self.learn(x, targets)
         return targets

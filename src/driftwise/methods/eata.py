@@ -11,14 +11,16 @@ from torch.nn import functional as F
 from driftwise.core import BatchStatistics, Network, Optimizer, Shapes, Source, captured
 from driftwise.core.learning.losses import cross_entropy, entropy, masked_mean
 from driftwise.core.learning.teacher import anchor
+from driftwise.core.progress import with_progress
 from driftwise.core.settings import Count, NonNegative, OptimizerName
 from driftwise.core.state import Buffers, Stored
 from driftwise.errors import DriftwiseError
+from driftwise.methods.filtering import Filtering
 from driftwise.methods.presets import HIGH, LOW, MIDDLE, by_benchmark
-from driftwise.methods.replaying import Replaying, ReplaySettings
+from driftwise.methods.replaying import ReplaySettings
 
 
-class EATA(Replaying):
+class EATA(Filtering):
     """TENT on confident images unlike the recent ones, held near the source by a Fisher penalty."""
 
     name = "eata"
@@ -56,20 +58,20 @@ class EATA(Replaying):
         return self.network
 
     def allocate(self, shapes: Shapes) -> None:
+        super().allocate(shapes)
         # All zeros until an image has been kept.
         self.average = nn.Buffer(shapes.zeros(shapes.classes))
 
     def prepare(self, source: Source) -> None:
         settings = self.settings
         if settings.fisher_weight:
-            batches = 0
-            for images, _ in source.batches(settings.fisher_batch, settings.fisher_samples):
-                logits = self.network(images, "aside")
+            batches = source.shuffled(settings.fisher_samples).split(settings.fisher_batch)
+            for rows in with_progress(f"{self.name}, computing Fisher weights", batches):
+                logits = self.network(source.load(rows)[0], "aside")
                 gradients = self.optimizer.gradients(cross_entropy(logits, logits.argmax(1)).mean())
                 for fisher, gradient in zip(self.fisher, gradients, strict=True):
                     fisher += 0 if gradient is None else gradient.square()
-                batches += 1
-            torch._foreach_div_(list(self.fisher), batches if settings.fisher_reduce == "mean" else 1)
+            torch._foreach_div_(list(self.fisher), len(batches) if settings.fisher_reduce == "mean" else 1)
         super().prepare(source)
 
     @captured
@@ -84,6 +86,7 @@ class EATA(Replaying):
         has_average = self.average.any()
         novel = F.cosine_similarity(self.average[None], probabilities) < settings.epsilon
         kept = (entropies < margin) & (novel | ~has_average)
+        self.count(kept)
 
         loss = masked_mean((margin - entropies.detach()).exp() * entropies, kept)
         if settings.fisher_weight:

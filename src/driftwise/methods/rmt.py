@@ -1,7 +1,8 @@
 """RMT: Döbler et al., "Robust mean teacher for continual and gradual test-time adaptation", 2023."""
 
 import math
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 import torch
@@ -11,9 +12,10 @@ from torch import Tensor, nn
 from driftwise.core import Adapter, BatchStatistics, Memory, Network, Optimizer, Shapes, Source, captured
 from driftwise.core.learning.losses import cosine_table, cross_entropy, one_hot, symmetric_cross_entropy
 from driftwise.core.learning.teacher import update_teacher
+from driftwise.core.progress import with_progress
 from driftwise.core.settings import Count, NonNegative, Positive, Share, TrainingSettings
 from driftwise.core.state import Stored
-from driftwise.errors import DriftwiseError
+from driftwise.errors import DriftwiseWarning
 from driftwise.methods.presets import LOW, MIDDLE, by_benchmark
 
 _MOST_FOR_PROTOTYPES = 100_000
@@ -55,9 +57,13 @@ class RMT(Adapter):
     settings: Settings
 
     def without_source(self) -> None:
-        raise DriftwiseError(
-            "rmt needs labelled source data for its prototypes, even without replay. Pass source= (or --source)."
+        warnings.warn(
+            f"{self.name} has no source data, so it runs as a mean teacher alone: without its warm-up, replay and "
+            "contrastive loss. Pass source= (or --source) for the published method.",
+            DriftwiseWarning,
+            stacklevel=4,
         )
+        self.settings = replace(self.settings, replay=False, warmup_steps=0, projector_dim=0)
 
     def needs_images(self) -> bool:
         return True
@@ -84,7 +90,8 @@ class RMT(Adapter):
     def prepare(self, source: Source) -> None:
         settings, order = self.settings, source.shuffled()
         counts = torch.zeros_like(self.prototypes[:, 0])
-        for rows in order[:_MOST_FOR_PROTOTYPES].split(settings.source_batch):
+        batches = order[:_MOST_FOR_PROTOTYPES].split(settings.source_batch)
+        for rows in with_progress(f"{self.name}, computing prototypes", batches):
             images, labels = source.load(rows)
             members = one_hot(labels, counts)
             self.prototypes.add_(members.T @ self.teacher.with_features(images, "aside")[0])
@@ -94,7 +101,7 @@ class RMT(Adapter):
         steps = (
             math.ceil(len(source) / settings.source_batch) if settings.warmup_steps is None else settings.warmup_steps
         )
-        for step in range(1, steps + 1):
+        for step in with_progress(f"{self.name}, warming up", range(1, steps + 1)):
             images, _ = source.load(order[self.next_rows(len(order))])
             loss = symmetric_cross_entropy(self.student(images, "aside"), self.teacher(images, "aside")).mean()
             self.optimizer.minimize(loss, lr_scale=step / steps)
@@ -113,7 +120,8 @@ class RMT(Adapter):
         view_features, view_logits = self.student.with_features(self.augment(x), "aside")
         targets = self.teacher(x)
         loss = 0.5 * (symmetric_cross_entropy(logits, targets) + symmetric_cross_entropy(view_logits, targets)).mean()
-        loss = loss + self.contrastive_loss(features, view_features)
+        if self.has_source:
+            loss = loss + self.contrastive_loss(features, view_features)
         if self.settings.replay:
             images, labels = self.memory.take(self.next_rows(len(self.memory.images)), x)
             loss = loss + cross_entropy(self.student(images, "aside"), labels).mean()

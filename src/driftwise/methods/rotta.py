@@ -1,6 +1,7 @@
 """RoTTA: Yuan et al., "Robust test-time adaptation in dynamic scenarios", 2023."""
 
 import math
+import warnings
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +16,7 @@ from driftwise.core.learning.teacher import update_teacher
 from driftwise.core.model.normalization import Call, moments
 from driftwise.core.settings import Count, Share, TrainingSettings
 from driftwise.core.state import Stored
+from driftwise.errors import DriftwiseWarning
 
 _EMPTY = -1
 
@@ -85,6 +87,13 @@ class RoTTA(Adapter):
 
     def allocate(self, shapes: Shapes) -> None:
         capacity = self.settings.capacity
+        if capacity < shapes.classes:
+            warnings.warn(
+                f"{self.name}'s memory has {capacity} slots for {shapes.classes} classes, so it holds at most one "
+                f"image of a class and leaves some classes out. Set capacity={shapes.classes} or more to balance it.",
+                DriftwiseWarning,
+                stacklevel=2,
+            )
         self.images = nn.Buffer(shapes.zeros(capacity, *shapes.input))
         self.labels = nn.Buffer(shapes.zeros(capacity, dtype=torch.long) + _EMPTY)
         self.ages = nn.Buffer(shapes.zeros(capacity, dtype=torch.long))

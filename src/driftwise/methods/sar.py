@@ -11,8 +11,9 @@ from driftwise.core.learning.losses import entropy, masked_mean
 from driftwise.core.learning.teacher import anchor, restore_if
 from driftwise.core.settings import NonNegative, OptimizerName
 from driftwise.core.state import Stored
+from driftwise.methods.filtering import Filtering
 from driftwise.methods.presets import HIGH, MIDDLE, by_benchmark
-from driftwise.methods.replaying import Replaying, ReplaySettings
+from driftwise.methods.replaying import ReplaySettings
 
 
 def is_top_layer(name: str) -> bool:
@@ -20,7 +21,7 @@ def is_top_layer(name: str) -> bool:
     return name == "norm" or any(part in name for part in ("layer4", "blocks.9", "blocks.10", "blocks.11", "norm."))
 
 
-class SAR(Replaying):
+class SAR(Filtering):
     """Sharpness-aware entropy minimisation on confident images, restoring the source weights when entropy vanishes."""
 
     name = "sar"
@@ -47,6 +48,7 @@ class SAR(Replaying):
         return self.network
 
     def allocate(self, shapes: Shapes) -> None:
+        super().allocate(shapes)
         self.average = nn.Buffer(shapes.zeros())
         self.has_average = nn.Buffer(shapes.zeros(dtype=torch.bool))
 
@@ -67,6 +69,7 @@ class SAR(Replaying):
             torch._foreach_add_(trained, torch._foreach_mul(uphill, settings.rho / (length + 1e-12)))
         entropies = entropy(self.network(x, "aside"))
         kept = kept & (entropies < margin)
+        self.count(kept)
         loss = masked_mean(entropies, kept)
         gradients = self.optimizer.gradients(self.with_replay(loss, self.network, exemplars))
         with torch.no_grad():

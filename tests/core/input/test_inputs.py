@@ -170,7 +170,7 @@ def test_bad_source_data_is_explained(source, message):
 
 
 def test_methods_say_when_they_lack_source_data():
-    for method, options in (("eata", {}), ("rmt", {"replay": False}), ("tent", {"replay": True})):
+    for method, options in (("eata", {}), ("tent", {"replay": True})):
         with pytest.raises(DriftwiseError, match="Pass source="):
             driftwise.adapt(trained_net(), method, **options)
     with pytest.warns(DriftwiseWarning, match="without replay"):
