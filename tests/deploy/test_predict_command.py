@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 
 import pytest
 import torch
@@ -55,7 +56,7 @@ def test_a_stopped_call_ends_as_an_unbroken_one(tmp_path, monkeypatch, suffix):
                 file.write("frame3")
             calls.append(10)
             raise KeyboardInterrupt
-        write(self, batch)
+        return write(self, batch)
 
     monkeypatch.setattr(LabelFile, "write", torn)
     monkeypatch.setattr(labelling, "CHECKPOINT_SECONDS", 0)
@@ -86,6 +87,14 @@ def test_the_state_carries_on_as_a_folder_grows_and_into_another_folder(tmp_path
         (["--state", "s", "--method", "bn1"], "saved by the method 'tent'"),
         (["--state", "s", "--set", "tent.lr=0.5"], "started with lr=0.01"),
         (["--state", "s", "--guard"], "no --guard"),
+        (["--state", "s", "--no-monitor"], "started with the monitor on"),
+        (["--state", "s", "--seed", "1"], "started with --seed 0"),
+        (["--state", "s", "--features", "head"], "started with no --features"),
+        (["--state", "s", "--source-domains", "day"], "Give that too"),
+        (["--overwrite", "--source", "./out.csv"], "named twice"),
+        (["--overwrite", "--classes", "./out.csv"], "named twice"),
+        (["--overwrite", "--state", "frames/frame1.png/below/s"], "Cannot write"),
+        (["--overwrite", "--state", "s" * 253], "Cannot write"),
         (["--state", "s", "--std", "0.5"], "other preprocessing: std"),
         (["--state", "out.csv", "--overwrite"], "named twice"),
         (["--state", "frames"], "Cannot write"),
@@ -110,6 +119,77 @@ def test_an_edited_file_is_not_cut_back(tmp_path, capsys):
     assert predict("out.csv", "--state", "s") == 1
     assert "edited" in capsys.readouterr().err
     assert (tmp_path / "out.csv").read_text() == edited
+
+
+@pytest.mark.parametrize("out", ["out.csv", "out.jsonl"])
+def test_an_older_state_keeps_rows_whose_images_are_gone(tmp_path, capsys, out):
+    folder, state = write_frames(tmp_path / "queue", range(2)), tmp_path / "s"
+    assert predict(out, *TENT, "--state", "s", data="queue") == 0
+    older = state.read_bytes()
+    write_frames(folder, range(2, 4))
+    assert predict(out, "--state", "s", data="queue") == 0
+    four = rows(out)
+    state.write_bytes(older)
+    shutil.rmtree(folder)
+    for number in (4, 5):
+        write_frames(folder, [number])
+        assert predict(out, "--state", "s", data="queue") == 0
+    assert rows(out)[:4] == four
+    assert [row["item"] for row in rows(out)] == [f"frame{number}.png" for number in range(6)]
+    assert capsys.readouterr().err.count("2 rows that were written after") == 1
+
+
+@pytest.mark.parametrize(("out", "zeros"), [("out.csv", 0), ("out.jsonl", 9)])
+def test_a_state_catches_up_with_its_rows_and_a_torn_row_is_finished(tmp_path, frames, out, zeros):
+    assert predict(out, *TENT, "--state", "s") == 0
+    older = (tmp_path / "s").read_bytes()
+    write_frames(frames, range(40, 70))
+    assert predict(out, "--state", "s") == 0
+    whole = (tmp_path / out).read_bytes()
+    (tmp_path / "s").write_bytes(older)
+    (tmp_path / out).write_bytes(whole[: whole.index(b"frame55.png") + 25] + bytes(zeros))
+    assert predict(out, "--state", "s") == 0
+    assert (tmp_path / out).read_bytes() == whole
+
+
+@pytest.mark.parametrize(
+    ("out", "added", "code"),
+    [
+        ("out.csv", b"mine.png,,1,cat\n", 1),
+        ("out.csv", b"frame40.png,,1,cat", 1),
+        ("out.csv", b"checked", 1),
+        ("out.csv", b"frame40.png,,1,cat,,,,,,\n", 0),
+        ("out.jsonl", b'{"item": "mine.png"}\n', 1),
+    ],
+)
+def test_what_was_appended_by_hand_is_never_removed(tmp_path, frames, out, added, code):
+    assert predict(out, *TENT, "--state", "s") == 0
+    (tmp_path / out).write_bytes(edited := (tmp_path / out).read_bytes() + added)
+    write_frames(frames, [40])
+    assert predict(out, "--state", "s") == code
+    assert (tmp_path / out).read_bytes() == edited
+
+
+def test_a_file_that_appears_while_the_model_is_prepared_is_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(labelling, "_try_model", lambda *_: (tmp_path / "out.csv").write_text("another call's"))
+    assert predict("out.csv", *TENT) == 1
+    assert (tmp_path / "out.csv").read_text() == "another call's"
+
+
+def test_a_state_takes_the_flags_that_it_began_with_and_no_other_source(tmp_path, capsys):
+    write_classes(tmp_path / "source", 30)
+    flags = [*TENT, "--state", "s", "--seed", "3", "--no-monitor"]
+    assert predict("out.csv", *flags, "--source", "source") == 0
+    assert predict("out.csv", *flags, "--source", "./source/") == predict("out.csv", "--state", "s") == 0
+    assert predict("out.csv", *flags, "--source", "frames") == 1
+    assert f"started with --source {tmp_path / 'source'}" in capsys.readouterr().err
+
+
+def test_a_private_state_stays_private(tmp_path):
+    assert predict("out.csv", *TENT, "--state", "s") == 0
+    (tmp_path / "s").chmod(0o600)
+    assert predict("again.csv", "--state", "s") == 0
+    assert (tmp_path / "s").stat().st_mode & 0o777 == 0o600
 
 
 def test_one_process_at_a_time_uses_a_state(capsys):

@@ -1,6 +1,8 @@
 """`driftwise predict`."""
 
+import os
 import warnings
+from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -26,7 +28,7 @@ def predict(
     multilabel: bool = False,
     features: str | None = None,
     batch_size: int = 10,
-    seed: int = 0,
+    seed: int | None = None,
     device: str = "auto",
     fast: bool = False,
     overwrite: bool = False,
@@ -48,13 +50,15 @@ def predict(
         multilabel: The model's outputs are independent yes-or-no answers.
         features: The module whose input is the features, if that is not the last linear layer.
         batch_size: Images in a batch.
-        seed: Of the method's random draws.
+        seed: Of the method's random draws. By default the state's, or else 0.
         device: cpu, cuda, cuda:1, ...; auto is CUDA where there is one.
         fast: Trade exactness for speed: bfloat16, channels-last and compilation.
         overwrite: Replace --out, and label every image again. The state still carries on.
     """
     target = new_file(out, (".csv", ".jsonl"), overwrite or state is not None)
     state_file = None if state is None else new_file(state, (), True, "--state")
+    if model.classes and os.path.realpath(Path(model.classes).expanduser()) == os.path.realpath(target):
+        raise DriftwiseError(f"{target} is named twice: it holds the class names. Choose another --out.")
     chosen = assignments(settings)
 
     from driftwise.data import Unlabelled

@@ -3,10 +3,11 @@
 import hashlib
 import importlib.util
 import os
+import stat
 import sys
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,21 +18,23 @@ from driftwise.errors import DriftwiseError
 def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Give a temporary path that replaces `path` once the block ends well, so no reader sees half a file."""
     target = Path(path)
-    temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
+    temporary = target.with_name(f".{target.name[:50]}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         temporary.touch()
-        usual_mode = temporary.stat().st_mode
+        # A file that its owner made private stays so.
+        mode = (target if target.is_file() else temporary).stat().st_mode
+        temporary.chmod(mode | stat.S_IRUSR | stat.S_IWUSR)
         yield temporary
-        # safetensors writes its files for their owner alone, whatever the umask.
-        temporary.chmod(usual_mode)
         with temporary.open("rb+") as written:
             os.fsync(written.fileno())
+        # safetensors writes its files for their owner alone, whatever the umask.
+        temporary.chmod(mode)
         temporary.replace(target)
     except OSError as error:
         raise DriftwiseError(f"Cannot write {target}: {error}. Choose another path, or free some space.") from error
     finally:
-        if temporary.exists():
+        with suppress(OSError):
             temporary.unlink()
 
 

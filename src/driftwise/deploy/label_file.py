@@ -5,11 +5,12 @@ import hashlib
 import io
 import json
 import os
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from driftwise.errors import DriftwiseError
 from driftwise.runs.spreadsheet import spreadsheet_cell, storable
@@ -19,62 +20,66 @@ COLUMNS = ("item", "seconds", "prediction", "class", "confidence", *MONITORED, "
 
 
 class LabelFile:
-    """CSV or JSON Lines, by the name's ending. A mark says how much of it a saved state has learnt from."""
+    """CSV or JSON Lines, by the name's ending.
 
-    def __init__(self, path: Path) -> None:
+    A mark says how much of the file a saved state has learnt from. Rows after the mark come from a call that was
+    stopped, or from a newer copy of the state. They are never removed, since their images may be gone.
+    """
+
+    def __init__(self, path: Path, *, replace: bool = False) -> None:
         self.path = path
         self._csv = path.suffix.lower() == ".csv"
+        self._mode = "wb" if replace else "xb"
         self._digest = hashlib.sha256()
         self._size = 0
-        self._items: Counter[str] = Counter()
+        self._marked: Counter[str] = Counter()
+        self._later: Counter[str] = Counter()
+        self._unfinished = b""
 
     @property
-    def earlier_rows(self) -> int:
-        return self._items.total()
+    def marked_rows(self) -> int:
+        return self._marked.total()
 
-    def go_back_to(self, mark: Mapping[str, Any]) -> bool:
-        """Take up the file where it was marked. False if it is another file, or has been edited."""
+    @property
+    def later_rows(self) -> int:
+        return self._later.total()
+
+    def take_up(self, mark: Mapping[str, Any]) -> bool:
+        """Read the file, in order to append to it. False if it is another file than was marked, or has been edited."""
         if mark["path"] != str(self.path.resolve()):
             return False
-        with self._disk_errors():
+        with self._disk_errors(), self.path.open("rb") as file:
             try:
-                lines = self._marked_lines(mark["bytes"])
-                rows = csv.DictReader(lines) if self._csv else map(json.loads, lines)
-                self._items = Counter(row["item"] for row in rows)
-            except (ValueError, KeyError, TypeError, csv.Error):
+                self._marked = self._read(file, mark["bytes"])
+                if self._unfinished or self._digest.hexdigest() != mark["sha256"]:
+                    return False
+                self._later = self._read(file, sys.maxsize)
+            except (ValueError, TypeError, csv.Error):
                 return False
-        return self._digest.hexdigest() == mark["sha256"]
+        self._mode = "ab"
+        return True
 
-    def unlabelled(self, items: Iterable[str]) -> list[str]:
-        """The items without an earlier row. One that is listed twice gets two rows."""
-        seen: Counter[str] = Counter()
-        remaining = []
-        for item in items:
-            seen[cell := self._cell(item)] += 1
-            if seen[cell] > self._items[cell]:
-                remaining.append(item)
-        return remaining
+    def unlearnt(self, items: Iterable[str]) -> list[str]:
+        """The items without a row before the mark. One that is listed twice gets two rows."""
+        marked = self._marked.copy()
+        return [item for item in items if not _take(marked, self._cell(item))]
 
-    def start(self) -> None:
-        """Drop what follows the mark, which the state has not seen. Without a mark, that is everything."""
+    def start(self, items: Iterable[str]) -> None:
+        """Make the file, or get it ready for the rows of `items`."""
         with self._disk_errors():
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with self.path.open("ab") as file:
-                file.truncate(self._size)
+            self.path.open(self._mode).close()
+        if self._unfinished and any(self._cell(item).encode().startswith(self._unfinished) for item in items):
+            self._drop_unfinished()
         if self._csv and not self._size:
-            self.write([dict(zip(COLUMNS, COLUMNS, strict=True))])
+            self._append([dict(zip(COLUMNS, COLUMNS, strict=True))])
 
-    def write(self, rows: Sequence[Mapping[str, Any]]) -> None:
-        text = io.StringIO()
-        cells = [[self._cell(row.get(column)) for column in COLUMNS] for row in rows]
-        if self._csv:
-            csv.writer(text).writerows(cells)
-        else:
-            text.writelines(json.dumps(dict(zip(COLUMNS, row, strict=True))) + "\n" for row in cells)
-        content = text.getvalue().encode()
-        with self._disk_errors(), self.path.open("ab") as file:
-            file.write(content)
-        self._note(content)
+    def write(self, rows: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+        """Append those rows that the file does not hold after its mark, and return them."""
+        new = [row for row in rows if not _take(self._later, self._cell(row["item"]))]
+        if new:
+            self._append(new)
+        return new
 
     def mark(self) -> dict[str, Any]:
         """Put the rows safely on disk, and say where the file stands."""
@@ -83,11 +88,54 @@ class LabelFile:
                 os.fsync(file.fileno())
         return {"path": str(self.path.resolve()), "bytes": self._size, "sha256": self._digest.hexdigest()}
 
-    def _marked_lines(self, size: int) -> Iterator[str]:
-        with self.path.open("rb") as file:
-            while line := file.readline(size - self._size):
-                self._note(line)
-                yield line.decode()
+    def _read(self, file: IO[bytes], end: int) -> Counter[str]:
+        """Count the items of the whole rows up to byte `end`, and keep what is left over as unfinished."""
+        items: Counter[str] = Counter()
+        lines, quoted = [], False
+        while line := file.readline(end - file.tell()):
+            lines.append(line)
+            quoted ^= self._csv and line.count(b'"') % 2 == 1  # A quoted name may hold a line break.
+            if line.endswith(b"\n") and not quoted:
+                items.update(self._items(row := b"".join(lines)))
+                self._note(row)
+                lines = []
+        self._unfinished = b"".join(lines)
+        return items
+
+    def _items(self, row: bytes) -> list[str]:
+        """The item of a row, or none for the header and an empty line. Raises if `predict` writes no such row."""
+        if not row.strip():
+            return []
+        header = self._csv and not self._size
+        cells = dict(zip(COLUMNS, *csv.reader([row.decode()]), strict=True)) if self._csv else json.loads(row)
+        if tuple(cells.values() if header else cells) != COLUMNS:
+            raise ValueError("other columns")
+        return [] if header else [cells["item"]]
+
+    def _append(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        text = io.StringIO()
+        cells = [[self._cell(row.get(column)) for column in COLUMNS] for row in rows]
+        if self._csv:
+            csv.writer(text).writerows(cells)
+        else:
+            text.writelines(json.dumps(dict(zip(COLUMNS, row, strict=True))) + "\n" for row in cells)
+        content = text.getvalue().encode()
+        if self._unfinished:
+            # A power cut can leave zeros in place of the last bytes.
+            if not content.startswith(self._unfinished.rstrip(b"\0")):
+                raise DriftwiseError(
+                    f"{self.path} ends with the unfinished line {self._unfinished[:80].decode(errors='replace')!r}, "
+                    "which this call would not write again. Remove that line, or choose another --out."
+                )
+            self._drop_unfinished()
+        with self._disk_errors(), self.path.open("ab") as file:
+            file.write(content)
+        self._note(content)
+
+    def _drop_unfinished(self) -> None:
+        with self._disk_errors():
+            os.truncate(self.path, self._size)
+        self._unfinished = b""
 
     def _note(self, content: bytes) -> None:
         self._digest.update(content)
@@ -103,7 +151,18 @@ class LabelFile:
     def _disk_errors(self) -> Iterator[None]:
         try:
             yield
+        except FileExistsError as error:
+            raise DriftwiseError(
+                f"{error.filename} has appeared since this call began. Choose another --out."
+            ) from error
         except OSError as error:
             raise DriftwiseError(
                 f"Cannot write {self.path}: {error.strerror}. Close it in other programs, or free some space."
             ) from error
+
+
+def _take(counts: Counter[str], item: str) -> bool:
+    """Use up one of an item's rows, if it has any left."""
+    if found := counts[item] > 0:
+        counts[item] -= 1
+    return found

@@ -3,7 +3,9 @@
 import copy
 import json
 import math
+import os
 import time
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
@@ -16,10 +18,11 @@ from torch import Tensor
 from driftwise.core import Adapter
 from driftwise.data import Unlabelled, read
 from driftwise.data.stream import check_batch_size
+from driftwise.data.text import name_key
 from driftwise.data.unlabelled import UnlabelledBatch
 from driftwise.deploy.label_file import MONITORED, LabelFile
 from driftwise.deploy.state_files import load_adapter, save_adapter
-from driftwise.errors import DriftwiseError
+from driftwise.errors import DriftwiseError, DriftwiseWarning
 from driftwise.methods import Frozen, resolve
 from driftwise.models import Classifier
 from driftwise.runs.execute import CHECKPOINT_SECONDS, CHECKPOINT_SPACING
@@ -35,7 +38,7 @@ class Adaptation:
     settings: Mapping[str, Any] = field(default_factory=dict)
     source: str | None = None
     source_domains: tuple[str, ...] = ()
-    seed: int = 0
+    seed: int | None = None
     features: str | None = None
     multilabel: bool = False
     monitor: bool = True
@@ -66,25 +69,42 @@ def predict(
 ) -> Outcome:
     """Write a row to `out` for each image. With `state`, go on from the last call's adapter, and from its rows."""
     check_batch_size(batch_size)
+    if how.source_domains and not how.source:
+        raise DriftwiseError("--source-domains chooses among the domains of --source. Give that too.")
+    files = [os.path.realpath(Path(path).expanduser()) for path in (images.path, how.source, out, state) if path]
     for written in filter(None, (out, state)):
-        if written.resolve() == images.path.resolve() or (written is state and written.resolve() == out.resolve()):
-            raise DriftwiseError(f"{written} is named twice. Give --data, --out and --state a file each.")
+        if files.count(os.path.realpath(written)) > 1:
+            raise DriftwiseError(f"{written} is named twice. Give --out and --state each a file of its own.")
     with _sole_user(state) if state else nullcontext():
         resumed = _resume(model, how, state) if state and state.exists() else None
         file = _label_file(out, images, resumed, overwrite)
         adapter = _create(model, how) if resumed is None else resumed
         asked = _asked(type(adapter), how.settings) if resumed is None else _first_settings(adapter)
-        remaining, start = copy.copy(images), file.earlier_rows
+        source = _source(how) if resumed is None else adapter.extra.get("predict", {}).get("source")
+        remaining, start = copy.copy(images), file.marked_rows
         outcome = Outcome(adapter, skipped=start)
         if images.items is not None:
-            remaining.items, start = file.unlabelled(images.items), 0
+            remaining.items, start = file.unlearnt(images.items), 0
             outcome.skipped = len(images.items) - len(remaining.items)
+        behind, done = file.later_rows, 0
+        if behind:
+            warnings.warn(
+                f"{out} has {behind:,} rows that were written after {state} was saved. They are kept, and the adapter "
+                "learns from those of their images that are still there.",
+                DriftwiseWarning,
+                stacklevel=2,
+            )
 
         def checkpoint() -> float:
             """Returns when the next one is due."""
             began = time.monotonic()
             if state:
-                position = {"input": str(images.path.resolve()), "out": file.mark(), "settings": asked}
+                position = {
+                    "input": str(images.path.resolve()),
+                    "out": file.mark(),
+                    "settings": asked,
+                    "source": source,
+                }
                 save_adapter(adapter, state, model, predict=position)
             return began + max(CHECKPOINT_SECONDS, CHECKPOINT_SPACING * (time.monotonic() - began))
 
@@ -94,16 +114,17 @@ def predict(
                 if due is None:
                     # Not before now, so that input which cannot be used at all leaves the files as they were.
                     _try_model(model, batch)
-                    due = checkpoint()
-                    file.start()
-                rows = _label(adapter, model, batch)
-                file.write(rows)
+                    due = time.monotonic() if behind else checkpoint()
+                    file.start(remaining.items or ())
+                rows = file.write(_label(adapter, model, batch))
                 failed = sum(row["error"] is not None for row in rows)
                 outcome.labelled, outcome.failed = outcome.labelled + len(rows) - failed, outcome.failed + failed
-                if time.monotonic() >= due:
+                outcome.skipped += len(batch.items) - len(rows)
+                # A mark covers the whole file, so it waits until the adapter has caught up with the rows.
+                if rows and time.monotonic() >= due:
                     due = checkpoint()
                 if progress:
-                    progress("Labelling", outcome.labelled + outcome.failed, len(remaining.items or ()))
+                    progress("Labelling", done := done + len(batch.items), len(remaining.items or ()))
         if due is not None:
             checkpoint()
     return outcome
@@ -116,6 +137,8 @@ def _sole_user(state: Path) -> Iterator[None]:
         lock.acquire()
     except Timeout as error:
         raise DriftwiseError(f"Another process is using {state}. Wait for it, or give this one its own.") from error
+    except OSError as error:
+        raise DriftwiseError(f"Cannot write {state}: {error.strerror}. Choose another --state.") from error
     try:
         yield
     finally:
@@ -123,14 +146,14 @@ def _sole_user(state: Path) -> Iterator[None]:
 
 
 def _label_file(out: Path, images: Unlabelled, resumed: Adapter | None, overwrite: bool) -> LabelFile:
-    file = LabelFile(out)
+    file = LabelFile(out, replace=overwrite)
     if overwrite or not out.exists():
         return file
     remedy = "Choose another --out, or pass --overwrite to replace it."
     position = None if resumed is None else resumed.extra.get("predict")
     if position is None:
         raise DriftwiseError(f"{out} exists. {remedy}")
-    if not file.go_back_to(position["out"]):
+    if not file.take_up(position["out"]):
         raise DriftwiseError(f"{out} is not the file that this state last wrote, or has been edited since. {remedy}")
     if position["input"] != str(images.path.resolve()):
         raise DriftwiseError(f"{out} holds the labels of {position['input']}. {remedy}")
@@ -142,8 +165,6 @@ def _create(model: Classifier, how: Adaptation) -> Adapter:
     settings = _own_settings(kind, how.settings)
     kind.configure(**settings)
     source = None
-    if how.source_domains and not how.source:
-        raise DriftwiseError("--source-domains chooses among the domains of --source. Give that too.")
     if how.source:
         labelled = read(how.source, domains=how.source_domains).for_model(model.classes, model.num_classes)
         source = labelled.joined().dataset(model.preprocessing)
@@ -151,7 +172,8 @@ def _create(model: Classifier, how: Adaptation) -> Adapter:
         model.module,
         source=source,
         normalization=(model.preprocessing.mean, model.preprocessing.std),
-        **{name: getattr(how, name) for name in ("seed", "features", "multilabel", "monitor", "guard", "fast")},
+        seed=how.seed or 0,
+        **{name: getattr(how, name) for name in ("features", "multilabel", "monitor", "guard", "fast")},
         **settings,
     )
 
@@ -160,17 +182,32 @@ def _resume(model: Classifier, how: Adaptation, state: Path) -> Adapter:
     adapter = load_adapter(state, model, method=how.method, fast=how.fast)
     first, now = _first_settings(adapter), _asked(type(adapter), how.settings)
     conflicts = [f"{name}={first.get(name)}" for name in now if how.settings and first.get(name) != now[name]]
-    lacks = {
-        "--guard": how.guard and adapter.guard is None,
-        "--source": how.source and not adapter.has_source,
-        "--multilabel": how.multilabel and not adapter._options["multilabel"],
+    options, source = adapter._options, adapter.extra.get("predict", {}).get("source")
+    contradicted = {
+        "no --guard": how.guard and adapter.guard is None,
+        "no --multilabel": how.multilabel and not options["multilabel"],
+        "the monitor on": not (how.monitor or how.guard) and adapter.monitor is not None,
+        f"--seed {options['seed']}": how.seed not in (None, options["seed"]),
+        f"--features {options['features']}" if options["features"] else "no --features": (
+            how.features not in (None, options["features"])
+        ),
+        "no --source": how.source and not adapter.has_source,
+        f"--source {source}": how.source and source not in (None, _source(how)),
     }
-    if conflicts := conflicts + [f"no {flag}" for flag, lacking in lacks.items() if lacking]:
+    if conflicts := conflicts + [start for start, differs in contradicted.items() if differs]:
         raise DriftwiseError(
-            f"{state} was started with {', '.join(conflicts)}, which cannot change on the way. Give the same flags, "
-            "or a new --state."
+            f"{state} was started with {', '.join(conflicts)}, which cannot change on the way. Leave out the flags "
+            "that differ, or give a new --state."
         )
+    if how.source and source is None:
+        warnings.warn(f"--source is not read: {state} has learnt from its source data already.", DriftwiseWarning, 3)
     return adapter
+
+
+def _source(how: Adaptation) -> str | None:
+    """The source data as a state remembers it, however its path was spelled."""
+    domains = f" --source-domains {','.join(map(name_key, how.source_domains))}" if how.source_domains else ""
+    return how.source and os.path.realpath(Path(how.source).expanduser()) + domains
 
 
 def _own_settings(kind: type[Adapter], settings: Mapping[str, Any]) -> dict[str, Any]:

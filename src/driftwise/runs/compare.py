@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -157,8 +156,8 @@ def _stream_of(identity: dict[str, Any]) -> dict[str, Any]:
 def _delete(out: Path, setups: dict[str, Setup]) -> None:
     """Only driftwise's own files: the folder may hold others."""
     for folder in (out / "runs").glob("*-seed*"):
-        if folder.name in setups or is_finished(folder) or (folder / "partial").is_dir():
-            shutil.rmtree(folder)
+        if folder.name in setups or Journal(folder).holds_a_run():
+            Journal(folder).delete()
     for name in (*DERIVED_FILES, PROTOCOL_FILE):
         (out / name).unlink(missing_ok=True)
 

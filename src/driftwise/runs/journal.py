@@ -6,6 +6,7 @@ to, so that one atomic write commits both.
 
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,16 @@ from driftwise.core import Adapter
 from driftwise.core.files import atomic_write
 from driftwise.errors import DriftwiseError
 from driftwise.evaluation.loop import Record
-from driftwise.runs.results import HEALTH, PREDICTIONS_FILE, ROWS_AT_ONCE, RUN_FILE, SCHEMA, read_json, write_json
+from driftwise.runs.results import (
+    HEALTH,
+    PREDICTIONS_FILE,
+    ROWS_AT_ONCE,
+    RUN_FILE,
+    SAMPLES_FOLDER,
+    SCHEMA,
+    read_json,
+    write_json,
+)
 from driftwise.runs.spec import Run
 from driftwise.runs.spreadsheet import storable
 
@@ -82,6 +92,20 @@ class Journal:
         for name in (RUN_FILE, PREDICTIONS_FILE):
             for leftover in self._folder.glob(f".{name}.*.tmp"):
                 leftover.unlink()
+
+    def holds_a_run(self) -> bool:
+        """Another program's folder may have a run.json too."""
+        return self._identity.is_file() or all((self._folder / name).is_file() for name in (RUN_FILE, PREDICTIONS_FILE))
+
+    def delete(self) -> None:
+        """Remove the run's own files, and its folder unless the user has put others there."""
+        samples = self._folder / SAMPLES_FOLDER
+        for file in (self._folder / RUN_FILE, self._folder / PREDICTIONS_FILE, *samples.glob("[0-9][0-9][0-9].jpg")):
+            file.unlink(missing_ok=True)
+        self.clear()
+        for folder in (samples, self._folder):
+            with suppress(OSError):
+                folder.rmdir()
 
     def _part(self, number: int) -> Path:
         return self._partial / f"{number:06d}.arrow"
