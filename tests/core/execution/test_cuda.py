@@ -62,3 +62,10 @@ def test_a_state_moves_between_devices(method, tmp_path):
     on_gpu.save(tmp_path / "state")
     on_cpu = driftwise.load(tmp_path / "state", trained_net(torch.float64))
     torch.testing.assert_close(run(on_cpu, 10), run(on_gpu, 10), atol=1e-4, rtol=0)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_replay_on_a_second_gpu_equals_eager_execution():
+    expected = run(make("tent"), 20)
+    for device in ("cuda:0", "cuda:1"):
+        torch.testing.assert_close(run(make("tent", device, graph=True), 20), expected, atol=1e-4, rtol=0)

@@ -3,6 +3,7 @@
 import functools
 import os
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar, cast
@@ -10,6 +11,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
+from driftwise.core.execution.cuda_graph import CaptureFailed, Recorder, Replay
 from driftwise.core.execution.tracing import bind, is_tracing, tensors_in, trace, with_tensors
 from driftwise.errors import DriftwiseWarning
 
@@ -50,7 +52,7 @@ class Executor:
         self.compile, self.graph = compile and os.environ.get("TORCH_COMPILE_DISABLE") != "1", graph
         self._prepared: dict[Hashable, dict[Hashable, Callable[..., Any]]] = {}
         self._calls: Counter[Hashable] = Counter()
-        self._pool: Any = None
+        self._recorder: Recorder | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Executor":
         # Prepared pieces write to the original's tensors.
@@ -58,7 +60,7 @@ class Executor:
 
     def forget(self) -> None:
         self._prepared.clear()
-        self._pool = None
+        self._recorder = None
 
     def run(self, adapter: nn.Module, piece: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         if not (self.compile or self.graph):
@@ -76,14 +78,20 @@ class Executor:
             except Exception as error:
                 self.give_up(error)
                 return piece(adapter, *arguments)
-        return prepared[shapes](*tensors)
+        try:
+            return prepared[shapes](*tensors)
+        except CaptureFailed as error:
+            self.give_up(error)
+        return piece(adapter, *arguments)
 
     def prepare(self, adapter: nn.Module, piece: Callable[..., Any], arguments: Sequence[Any]) -> Callable[..., Any]:
         # Tracing also proves that a piece is fit to be replayed.
         graph, state = trace(adapter, piece, arguments)
+        # With no cycle through the adapter, its graphs are freed with it and not at some later collection.
+        owner = weakref.ref(adapter)
 
         def eager(*tensors: Tensor) -> Any:
-            return piece(adapter, *with_tensors(arguments, tensors))
+            return piece(owner(), *with_tensors(arguments, tensors))
 
         tensors = tensors_in(arguments)
         function = eager
@@ -94,10 +102,8 @@ class Executor:
             with torch.no_grad():
                 function = bind(_inductor.compile(graph, [*state, *tensors]), state)
         if self.graph and tensors[0].is_cuda:
-            from driftwise.core.execution.cuda_graph import Replay
-
-            self._pool = self._pool or torch.cuda.graph_pool_handle()
-            return Replay(function, self._pool, self.give_up)
+            self._recorder = self._recorder or Recorder(tensors[0].device)
+            return Replay(function, self._recorder)
         return function
 
     def give_up(self, error: Exception | str) -> None:
