@@ -1,4 +1,5 @@
 import os
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -54,3 +55,24 @@ def test_two_workers_give_the_local_predictions_though_one_is_killed(tmp_path):
 def test_impossible_resources_are_refused(options):
     with pytest.raises(DriftwiseError):
         RayCluster(**options)
+
+
+def test_a_worker_ends_after_a_run_on_a_gpu_and_not_after_one_on_a_cpu(monkeypatch):
+    ray = pytest.importorskip("ray")
+    submitted = []
+
+    def submit(task, args, kwargs, **options):
+        submitted.append((options["num_gpus"], task._max_calls))
+        return len(submitted)
+
+    # No cluster starts: Ray's own RemoteFunction settles the options, and its last step is replaced.
+    monkeypatch.setattr(ray.remote_function.RemoteFunction, "_remote", submit)
+    stand_in = SimpleNamespace(
+        remote=ray.remote,
+        cluster_resources=lambda: {"CPU": 2, "GPU": 2},
+        wait=lambda pending: (pending[:1], pending[1:]),
+        get=lambda ended: None,
+    )
+    runs = {device: SimpleNamespace(device=device) for device in ("cpu", "cuda", "auto")}
+    assert dict(RayCluster(gpus_per_run=0.5)._execute(stand_in, runs)) == dict.fromkeys(runs)
+    assert submitted == [(0, 0), (0.5, 1), (0.5, 1)]

@@ -78,7 +78,9 @@ class RayCluster:
             ) from error
 
     def _execute(self, ray: ModuleType, runs: Mapping[Path, Run]) -> Iterator[tuple[Path, str | None]]:
-        task = ray.remote(num_cpus=self.threads, max_retries=RETRIES)(_work)
+        # Ray ends a worker after a run only if `remote`, not `options`, asks for its GPU. A worker that was used again
+        # would stay on its first GPU, and keep its memory there.
+        task = cache(lambda gpus: ray.remote(num_cpus=self.threads, num_gpus=gpus, max_retries=RETRIES)(_work))
         pending, resources = {}, ray.cluster_resources()
         for folder, run in runs.items():
             usual = 1 if run.device != "auto" or resources.get("GPU") else 0
@@ -88,7 +90,7 @@ class RayCluster:
             if lacking := [kind for kind, need in needs.items() if need > resources.get(kind, 0)]:
                 yield folder, f"The cluster has too few {lacking[0]}s for this run. Ask for fewer, or use another."
             else:
-                pending[task.options(num_gpus=gpus).remote(run, folder, self.threads)] = folder
+                pending[task(gpus).remote(run, folder, self.threads)] = folder
         while pending:
             (ended,), _ = ray.wait(list(pending))
             try:
