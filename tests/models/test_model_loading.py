@@ -60,7 +60,7 @@ def test_checkpoints_load_however_they_were_wrapped(tmp_path, wrap):
 def test_a_second_model_in_a_checkpoint_is_reported_or_refused(tmp_path):
     first, second = trained_net(), TinyNet().state_dict()
     path = saved(tmp_path, prefixed("ema.", second) | prefixed("model.", first.state_dict()))
-    with pytest.warns(DriftwiseWarning, match="leaving out ema"):
+    with pytest.warns(DriftwiseWarning, match="leaving out ema|not 'ema'"):
         assert_same_weights(load_model(TINY, path, preprocessing=PLAIN).module, first)
     with pytest.raises(DriftwiseError, match=r"several models, under student\., teacher\."):
         load_model(TINY, saved(tmp_path, prefixed("student.", second) | prefixed("teacher.", second)))

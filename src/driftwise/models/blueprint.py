@@ -1,8 +1,9 @@
 """What every kind of model name leads to: a way to build the network, and what is known about its input and output."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
@@ -21,6 +22,12 @@ class Blueprint:
         classes: The names of the usual classes.
         needs_weights: Whether `build` is known to give a network that is of no use without a file of weights.
         translate: Rewrites a checkpoint that is in another form than the module's own state dict.
+        headless: Whether `build(None)` and `pretrained` give features, not class scores.
+        auxiliary: Submodules that only training uses. Fine-tuning may have removed or resized them.
+        config: The content of the config.json that it is built from, which a saved model keeps.
+        assumption: A note on what `build` assumes that a state dict does not record.
+        preprocessing_note: A note on why `preprocessing` may not be that of the user's own weights.
+        preprocessing_fault: Why `preprocessing` could not be read, if it should have been there.
     """
 
     build: Callable[[int | None], nn.Module]
@@ -29,6 +36,16 @@ class Blueprint:
     classes: tuple[str, ...] | None = None
     needs_weights: bool = False
     translate: Callable[[State, nn.Module], State] | None = None
+    headless: bool = False
+    auxiliary: tuple[str, ...] = ()
+    config: Mapping[str, Any] | None = None
+    assumption: str | None = None
+    preprocessing_note: str | None = None
+    preprocessing_fault: str | None = None
+
+
+def cause_of(error: Exception) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
 
 
 @contextmanager
@@ -39,5 +56,5 @@ def fetching(spec: str, remedy: str = "or give a file with --weights") -> Iterat
     except DriftwiseError:
         raise
     except Exception as error:
-        cause = next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
+        cause = cause_of(error)
         raise DriftwiseError(f"Cannot load {spec}: {cause}. Check the name and the connection, {remedy}.") from error

@@ -1,33 +1,112 @@
-"""Reading weight files as people have them, and fitting their keys to a model."""
+"""Finding the weights in a file, as the usual training tools save them."""
 
 import argparse
-import pickle
-import warnings
-from collections import Counter
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor, nn
+from torch import Tensor
 
-from driftwise.errors import DriftwiseError, DriftwiseWarning
+from driftwise.core.state import State
+from driftwise.data.text import listing
+from driftwise.errors import DriftwiseError
+from driftwise.models.torch_files import LEFT_OUT, read_torch_file
 
-# Where training scripts keep the weights, beside their optimizer and epoch.
-_WRAPPER_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "weights", "module")
-# What DataParallel and torch.compile add to keys, at any depth.
-_WRAPPER_MODULES = ("module", "_orig_mod")
-_USUAL_PREFIXES = ("", "model.")
+# Where training scripts keep the weights, beside their optimizer and epoch. As in timm, a moving average comes first.
+_USUAL_ENTRIES = (
+    *("state_dict_ema", "model_ema", "state_dict", "model_state_dict", "model_state"),
+    *("model", "net", "network", "weights", "module"),
+)
+_AVERAGE = re.compile(r"(^|_)(ema|swa)($|_)", re.IGNORECASE)
 
 
-def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The tensors of a safetensors file or a state dict, and the file's metadata. No code in the file is run."""
-    if not path.is_file():
-        raise DriftwiseError(f"There is no weights file {path}. Give a .safetensors file or a saved state dict.")
-    if path.suffix.lower() != ".safetensors":
-        return _unwrap(_read_torch_file(path), path), {}
+@dataclass(frozen=True)
+class Checkpoint:
+    """A file of weights. Nested entries are joined into one name with dots, as in "state_dict.fc.weight".
+
+    Attributes:
+        entry: The start of the names that hold the model, such as "state_dict.", or "" for all.
+        chosen: Whether the user named that entry.
+        nested: The names of the tensors that lie in further dicts within that entry.
+        versions: What a state dict records of its layers' versions, by the start of their tensors' names.
+        metadata: That of a safetensors file.
+        arguments: The training script's, if it saved them.
+        unread_averages: Entries that are named as averaged weights, but are not a state dict.
+    """
+
+    path: Path
+    tensors: State
+    entry: str
+    chosen: bool
+    nested: frozenset[str]
+    versions: dict[str, int]
+    metadata: dict[str, str]
+    arguments: Mapping[str, Any]
+    unread_averages: tuple[str, ...]
+
+
+def read_checkpoint(given: Path) -> Checkpoint:
+    """Read a safetensors file or one from `torch.save`, as FILE or FILE:ENTRY. No code in the file is run."""
+    path, entry = _split(given)
+    content, metadata = _read_safetensors(path) if _is_safetensors(path) else (read_torch_file(path), {})
+    mappings = list(_mappings(content, "", set()))
+    tensors = {
+        f"{start}{key}": value for start, each in mappings for key, value in each.items() if isinstance(value, Tensor)
+    }
+    if entry and not any(key.startswith(entry) for key in tensors):
+        entries = listing(dict.fromkeys(key.partition(".")[0] for key in tensors), 8)
+        raise DriftwiseError(f"{path} has no weights under '{entry[:-1]}'. It has tensors under: {entries}.")
+    usual = _usual_entry(dict(mappings), tensors)
+    if not (entry or usual):
+        _expect_weights(content, tensors, path)
+    versions = {
+        f"{start}{name}{'.' if name else ''}": record["version"]
+        for start, each in mappings
+        for name, record in (getattr(each, "_metadata", None) or {}).items()
+        if isinstance(record, Mapping) and isinstance(record.get("version"), int)
+    }
+    averages = tuple(
+        key
+        for key, value in content.items()
+        if _AVERAGE.search(str(key)) and _is_unread(value) and sum(name.startswith(f"{key}.") for name in tensors) < 2
+    )
+    used = entry or usual
+    nested = frozenset(f"{start}{key}" for start, each in mappings if len(start) > len(used) for key in each)
+    return Checkpoint(path, tensors, used, bool(entry), nested, versions, metadata, _arguments(content), averages)
+
+
+def _arguments(content: Mapping[Any, Any]) -> dict[str, Any]:
+    saved = vars(found) if isinstance(found := content.get("args"), argparse.Namespace) else found
+    pairs = saved.items() if isinstance(saved, Mapping) else ()
+    return {name: value for name, value in pairs if not (isinstance(value, Tensor) or _is_left_out(value))}
+
+
+def _split(given: Path) -> tuple[Path, str]:
+    if given.is_file():
+        return given, ""
+    name, _, entry = str(given).rpartition(":")
+    if entry and Path(name).is_file():
+        return Path(name), entry.rstrip(".") + "."
+    if given.is_dir():
+        raise DriftwiseError(
+            f"{given} is a folder. Give the weights file in it or, if save_pretrained wrote it, --model hf:{given}."
+        )
+    raise DriftwiseError(f"There is no weights file {given}. Give a .safetensors file or a saved state dict.")
+
+
+def _is_safetensors(path: Path) -> bool:
+    """By its content too: a header's length in eight bytes, and then JSON."""
+    try:
+        with path.open("rb") as file:
+            return path.suffix.lower() == ".safetensors" or file.read(10)[4:] == b'\0\0\0\0{"'
+    except OSError as error:
+        raise DriftwiseError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _read_safetensors(path: Path) -> tuple[State, dict[str, str]]:
     try:
         with safe_open(path, framework="pt") as file:
             return {key: file.get_tensor(key) for key in file.keys()}, file.metadata() or {}  # noqa: SIM118
@@ -35,119 +114,41 @@ def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
         raise DriftwiseError(f"{path} is not a whole safetensors file ({error}). Copy or save it again.") from error
 
 
-def _read_torch_file(path: Path) -> Any:
-    # Inert values that scripts save beside the weights: their arguments, and a best score as a NumPy number.
-    scalar = np.float64().__reduce__()[0]
-    inert: list[Any] = [argparse.Namespace, np.dtype, np.dtypes.Float32DType, np.dtypes.Float64DType]
-    inert += [np.dtypes.Int64DType, *((scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core"))]
-    try:
-        with torch.serialization.safe_globals(inert):
-            return torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
+def _mappings(content: Any, start: str, seen: set[int]) -> Iterator[tuple[str, Mapping[Any, Any]]]:
+    """Every dict in `content` but an optimizer's, with the start of its entries' names."""
+    if isinstance(content, Mapping) and id(content) not in seen and "param_groups" not in content:
+        seen.add(id(content))
+        yield start, content
+        usual_first = sorted(content, key=lambda key: key not in _USUAL_ENTRIES)
+        for key in usual_first:
+            yield from _mappings(content[key], f"{start}{key}.", seen)
+
+
+def _usual_entry(mappings: Mapping[str, Any], tensors: State, start: str = "") -> str:
+    for entry in (f"{start}{key}." for key in _USUAL_ENTRIES):
+        if entry in mappings and any(key.startswith(entry) and tensors[key].ndim for key in tensors):
+            return _usual_entry(mappings, tensors, entry)
+    return start
+
+
+def _is_left_out(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith(LEFT_OUT)
+
+
+def _is_unread(value: Any) -> bool:
+    return _is_left_out(value) or (isinstance(value, Mapping | list) and len(value) > 0)
+
+
+def _expect_weights(content: Any, tensors: State, path: Path) -> None:
+    if any(tensor.ndim for tensor in tensors.values()):
+        return
+    entries = content if isinstance(content, Mapping) else {}
+    objects = [f"the entry '{key}' of {path} is {value}" for key, value in entries.items() if _is_left_out(value)]
+    if objects := [f"{path} is {content}"] if _is_left_out(content) else objects:
         raise DriftwiseError(
-            f"{path} is not a plain state dict. Pickled objects, such as a whole model, are never loaded, since they "
-            "can run code. Save the weights alone: torch.save(model.state_dict(), path)."
-        ) from error
-    except Exception as error:  # A damaged file raises whatever the byte at hand leads to.
-        raise DriftwiseError(
-            f"{path} cannot be read as a state dict: it is damaged, or of another format. "
-            "Give a .safetensors file, or one written by torch.save(model.state_dict(), path)."
-        ) from error
-
-
-def _unwrap(content: Any, path: Path) -> dict[str, Tensor]:
-    if isinstance(content, Mapping):
-        for key in _WRAPPER_KEYS:
-            if isinstance(content.get(key), Mapping):
-                return _unwrap(content[key], path)
-        if tensors := {str(key): value for key, value in content.items() if isinstance(value, Tensor)}:
-            return tensors
-    found = f"the entries {_some(list(content))}" if isinstance(content, Mapping) else f"a {type(content).__name__}"
-    raise DriftwiseError(f"{path} holds {found}, but no weights. Save them alone, or under 'state_dict'.")
-
-
-def match_keys(tensors: Mapping[str, Tensor], model: nn.Module, path: Path) -> dict[str, Tensor]:
-    """Rename a checkpoint's keys to the model's, whatever either was wrapped in."""
-    keys = model.state_dict().keys()
-    if tensors.keys() <= keys:
-        return dict(tensors)
-    own = {_bare(key): key for key in keys}
-    bare = {_bare(key): value for key, value in tensors.items()}
-    prefix = _best_prefix(bare, own, path)
-    if outside := [key for key in bare if not key.startswith(prefix)]:
-        message = f"{path}: using the weights under '{prefix}', and leaving out {_some(outside)}."
-        warnings.warn(message, DriftwiseWarning, stacklevel=2)
-    inside = {key.removeprefix(prefix): value for key, value in bare.items() if key.startswith(prefix)}
-    return {own.get(key, key): value for key, value in inside.items()}
-
-
-def _bare(key: str) -> str:
-    return ".".join(part for part in key.split(".") if part not in _WRAPPER_MODULES)
-
-
-def _best_prefix(keys: Collection[str], wanted: Collection[str], path: Path) -> str:
-    starts = ((key, start) for key in keys for start in range(len(key)) if start == 0 or key[start - 1] == ".")
-    matches = Counter(key[:start] for key, start in starts if key[start:] in wanted)
-    most = max(matches.values(), default=0)
-    best = [prefix for prefix, count in matches.items() if count == most]
-    # A few common names match by chance, deep inside an unrelated network.
-    if 2 * most < sum(not key.endswith("num_batches_tracked") for key in wanted):
-        return ""
-    usual = [prefix for prefix in _USUAL_PREFIXES if prefix in best]
-    if len(best) > 1 and not usual:
-        raise DriftwiseError(f"{path} holds several models, under {_some(best)}. Save the one that you want alone.")
-    return (usual or best)[0]
-
-
-def saved_class_count(tensors: Mapping[str, Tensor], model: nn.Module) -> int | None:
-    """The number of classes in a checkpoint, if it differs from the model in that alone."""
-    pairs = [
-        (tensors[key].shape, own.shape)
-        for key, own in _sized(model).items()
-        if key in tensors and tensors[key].shape != own.shape and _matters(key)
-    ]
-    if all(saved and saved[1:] == own[1:] for saved, own in pairs):
-        counts = {saved[0] for saved, _ in pairs}
-        return counts.pop() if len(counts) == 1 else None
-    return None
-
-
-def load_weights(model: nn.Module, tensors: Mapping[str, Tensor], misfit: str) -> None:
-    """Load every weight, or raise an error that begins with `misfit` and says what differs."""
-    own = _sized(model)
-    reshaped = {
-        key: f"{key} (file {tuple(value.shape)}, model {tuple(own[key].shape)})"
-        for key, value in tensors.items()
-        if key in own and value.shape != own[key].shape and _matters(key)
-    }
-    try:
-        result = model.load_state_dict({key: tensors[key] for key in tensors if key not in reshaped}, strict=False)
-    except RuntimeError as error:
-        raise DriftwiseError(f"{misfit}: {error}") from error
-    # safetensors stores a tied weight under one of its names only.
-    filled = {own[key].data_ptr() for key in tensors if key in own}
-    present = {key for key, value in own.items() if key in reshaped or value.data_ptr() in filled}
-    missing = [key for key in result.missing_keys if key not in present and not key.endswith("_extra_state")]
-    faults = {
-        "of another shape": list(reshaped.values()),
-        "missing from the file": list(filter(_matters, missing)),
-        "not in the model": list(filter(_matters, result.unexpected_keys)),
-    }
-    if found := [f"{len(keys)} {fault}: {_some(keys)}" for fault, keys in faults.items() if keys]:
-        raise DriftwiseError(
-            f"{misfit}. Tensors: {'; '.join(found)}. Name the architecture that these weights were trained with."
+            f"There is no state dict to load: {'; '.join(objects[:3])}. Pickled objects, such as a whole model, are "
+            "never loaded, since they can run code. Open the file with the code that wrote it, and save the weights "
+            "alone: torch.save(model.state_dict(), 'weights.pt')."
         )
-
-
-def _sized(model: nn.Module) -> dict[str, Tensor]:
-    """The model's tensors, but for those of lazy layers, which take their shape from the file."""
-    state = model.state_dict().items()
-    return {key: value for key, value in state if isinstance(value, Tensor) and not nn.parameter.is_lazy(value)}
-
-
-def _matters(key: str) -> bool:
-    return not key.endswith("num_batches_tracked")
-
-
-def _some(names: list[Any]) -> str:
-    return ", ".join(map(str, names[:3])) + (", …" if len(names) > 3 else "")
+    found = f"the entries {listing(map(str, entries), 8)}" if entries else f"a {type(content).__name__}"
+    raise DriftwiseError(f"{path} holds {found}, but no weights. Save them alone, or under 'state_dict'.")

@@ -31,6 +31,7 @@ class Classifier:
         classes: The names of the classes, in the order of the outputs, if they are known.
         num_classes: The number of outputs, so 1 for a one-logit head.
         spec: The architecture, as `load_model` takes it.
+        config: The config.json of a model from a hub or a folder, so that a saved model needs neither.
     """
 
     module: nn.Module = field(repr=False)
@@ -38,6 +39,7 @@ class Classifier:
     classes: tuple[str, ...] | None = field(repr=False)
     num_classes: int
     spec: str
+    config: Mapping[str, Any] | None = field(default=None, repr=False)
 
     @cached_property
     def weights_hash(self) -> str:
@@ -56,6 +58,8 @@ class Classifier:
             "preprocessing": asdict(self.preprocessing),
             "origin": origin or {},
         }
+        if self.config is not None:
+            values["config"] = self.config
         return {CARD_KEY: json.dumps(values)}
 
     def save(self, path: str | os.PathLike[str], origin: Mapping[str, Any] | None = None) -> None:
@@ -77,6 +81,7 @@ class Card:
     num_classes: int
     classes: tuple[str, ...] | None
     preprocessing: Preprocessing
+    config: Mapping[str, Any] | None
 
 
 def names_own_code(spec: str) -> bool:
@@ -99,7 +104,8 @@ def read_card(metadata: Mapping[str, str], path: Path) -> Card | None:
         if values["version"] <= FORMAT_VERSION:
             classes = values["classes"] and tuple(map(str, values["classes"]))
             preprocessing = Preprocessing(**values["preprocessing"])
-            return Card(str(values["model"]), int(values["num_classes"]), classes, preprocessing)
+            config = dict(values["config"]) if "config" in values else None
+            return Card(str(values["model"]), int(values["num_classes"]), classes, preprocessing, config)
     except (ValueError, KeyError, TypeError) as error:
         raise DriftwiseError(f"The description in {path} is damaged ({error}). Write the file again.") from error
     raise DriftwiseError(f"{path} has format {values['version']}, from a later release. Upgrade driftwise.")

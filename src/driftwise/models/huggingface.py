@@ -1,7 +1,9 @@
 """Image classifiers of Hugging Face's transformers, from the hub or a folder. A repository's own code is never run."""
 
 import copy
+import json
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,8 +13,8 @@ from torch import nn
 from driftwise.core.state import State
 from driftwise.data.preprocessing import Preprocessing
 from driftwise.errors import DriftwiseError, DriftwiseWarning, require
-from driftwise.models.blueprint import Blueprint, fetching
-from driftwise.models.zoos import from_timm
+from driftwise.models.blueprint import Blueprint, cause_of, fetching
+from driftwise.models.zoos import from_timm, timm_preprocessing
 
 _REMEDY = "or give a folder written by save_pretrained"
 # ConvNeXt's processor, which the ResNets use too, stops cropping at this size.
@@ -24,24 +26,37 @@ def from_transformers(name: str) -> Blueprint:
         return from_timm(name)
     transformers = require("transformers", "hf")
     classifiers = transformers.AutoModelForImageClassification
+    if Path(name, "adapter_config.json").is_file():
+        raise DriftwiseError(
+            f"{name} holds a PEFT adapter, such as LoRA. Merge it into its base model first, in an empty folder: "
+            "model.merge_and_unload().save_pretrained(folder)."
+        )
     with fetching(f"hf:{name}", _REMEDY):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     if type(config) not in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
         raise DriftwiseError(f"hf:{name} is a '{config.model_type}' model. Choose one for image classification.")
+    preprocessing, fault = None, None
     try:
-        preprocessing = _preprocessing(transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False))
-    except OSError:  # Saved without its processor: the flags have to say.
-        preprocessing = None
+        preprocessing = _read_preprocessing(name, config)
+    except Exception as error:  # Each processor has errors of its own for settings that it cannot use.
+        fault = f"The image processor of hf:{name} (preprocessor_config.json) cannot be used: {cause_of(error)[:200]}"
+
+    def sized(count: int | None) -> Any:
+        changed = copy.deepcopy(config)
+        # timm describes a model without a head as one of no classes, which transformers cannot build.
+        changed.num_labels = count or config.num_labels or 2
+        # timm may also have saved the number among its arguments, and transformers would then pass it twice.
+        (getattr(changed, "model_args", None) or {}).pop("num_classes", None)
+        return changed
 
     def build(count: int | None) -> nn.Module:
-        sized = copy.deepcopy(config)
-        sized.num_labels = count or config.num_labels
-        return classifiers.from_config(sized, trust_remote_code=False, dtype=torch.float32)
+        with fetching(f"hf:{name}", _REMEDY):
+            return classifiers.from_config(sized(count), trust_remote_code=False, dtype=torch.float32)
 
     def pretrained() -> nn.Module:
         with fetching(f"hf:{name}", _REMEDY):
             module, report = classifiers.from_pretrained(
-                name, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
+                name, config=sized(None), trust_remote_code=False, dtype=torch.float32, output_loading_info=True
             )
         if missing := sorted(key for key in report["missing_keys"] if not key.endswith("num_batches_tracked")):
             message = f"hf:{name} has no weights for {', '.join(missing[:3])}, which are random until they are trained."
@@ -50,8 +65,28 @@ def from_transformers(name: str) -> Blueprint:
 
     names = tuple(config.id2label[index] for index in sorted(config.id2label))
     return Blueprint(
-        build, pretrained, preprocessing, None if names[0] == "LABEL_0" else names, translate=_current_keys
+        build,
+        pretrained,
+        preprocessing,
+        names if names and names[0] != "LABEL_0" else None,
+        translate=_current_keys,
+        config=json.loads(config.to_json_string()),
+        preprocessing_fault=fault,
     )
+
+
+def _read_preprocessing(name: str, config: Any) -> Preprocessing | None:
+    """None if the model was saved without its processor."""
+    transformers = require("transformers", "hf")
+    if config.model_type == "timm_wrapper" and getattr(config, "pretrained_cfg", None):
+        return timm_preprocessing(config.pretrained_cfg)
+    try:
+        return _preprocessing(transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False))
+    except OSError:  # Raised for a missing file and a damaged one alike.
+        files = ("preprocessor_config.json", "processor_config.json")
+        if any(transformers.utils.has_file(name, file) for file in files):
+            raise
+        return None
 
 
 def _current_keys(tensors: State, module: Any) -> State:

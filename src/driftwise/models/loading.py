@@ -1,11 +1,13 @@
 """From a model's name and a file of weights to a classifier."""
 
+import json
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -16,11 +18,13 @@ from driftwise.data.text import listing
 from driftwise.errors import DriftwiseError, DriftwiseWarning
 from driftwise.models.blueprint import Blueprint
 from driftwise.models.builtin import from_builtin
-from driftwise.models.checkpoints import load_weights, match_keys, read_checkpoint, saved_class_count
+from driftwise.models.checkpoints import Checkpoint, read_checkpoint
 from driftwise.models.classifier import Card, Classifier, model_flags, names_own_code, read_card
+from driftwise.models.expected_input import expected_input
+from driftwise.models.fitting import load_some, load_weights, match_keys, saved_class_count
 from driftwise.models.huggingface import from_transformers
 from driftwise.models.own_code import from_file
-from driftwise.models.zoos import from_timm, from_torchvision, timm_preprocessing
+from driftwise.models.zoos import from_timm, from_torchvision
 from driftwise.tasks.outputs import logits_of
 
 _LIBRARIES = {"timm": from_timm, "torchvision": from_torchvision, "hf": from_transformers, "builtin": from_builtin}
@@ -39,6 +43,7 @@ def load_model(
     Args:
         spec: timm:NAME, torchvision:NAME, hf:NAME, builtin:NAME, file.py:function, or a file from train or export.
         weights: A safetensors file or a state dict, in place of the published weights. The head takes its size.
+            FILE:ENTRY picks one of several sets of weights in a checkpoint, as in "best.pt:state_dict".
         classes: The names of the classes, in place of those that the weights bring.
         preprocessing: Fields of `Preprocessing`, in place of those that the weights bring.
     """
@@ -71,22 +76,28 @@ def _load(
     if self_describing and weights is not None:
         raise DriftwiseError(f"{spec} holds weights already. Leave out --weights, or name an architecture: {_FORMS}.")
     path = Path(spec if self_describing else weights or "").expanduser()
-    tensors, metadata = read_checkpoint(path) if self_describing or weights is not None else (None, {})
-    card = read_card(metadata, path)
+    checkpoint = read_checkpoint(path) if self_describing or weights is not None else None
+    card = read_card(checkpoint.metadata, path) if checkpoint else None
     spec = _recorded_spec(card, path) if self_describing else spec
-    with seeded(seed):
-        blueprint = _blueprint(spec)
-        if tensors is not None:
-            module = _with_weights(blueprint, tensors, card, path, spec)
+    with seeded(seed), _buildable(spec, card) as buildable:
+        blueprint = _blueprint(buildable)
+        headless = blueprint.headless
+        if checkpoint is not None:
+            module, headless = _with_weights(blueprint, checkpoint, card, spec)
         elif blueprint.needs_weights and new_head is None:
             raise DriftwiseError(f"{spec} is an architecture without weights. Give them with --weights, or train it.")
+        elif headless and new_head is None:  # Before the download.
+            raise _no_head(spec)
         else:
             module = blueprint.pretrained() if blueprint.pretrained and pretrained else blueprint.build(new_head)
             if new_head is None and blueprint.pretrained is None:
                 _warn_if_random(module, blueprint.build(None), spec)
-        brought = card.preprocessing if card else blueprint.preprocessing
-        preprocessing = _preprocessing(module, brought, changes, quiet=new_head is not None)
-        count = _count_outputs(module, preprocessing)
+        if headless and new_head is None:
+            raise _no_head(f"{spec} with {path}")
+        # A model that is trained from random weights learns whatever input it gets.
+        from_scratch = new_head is not None and checkpoint is None and not (blueprint.pretrained and pretrained)
+        preprocessing = expected_input(module, blueprint, checkpoint, card, changes, quiet=from_scratch)
+        count = 0 if headless else _count_outputs(module, preprocessing)
         if new_head is not None and count != new_head and (count, new_head) != (1, 2):
             module = _with_new_head(blueprint.build(new_head), module)
             if (count := _count_outputs(module, preprocessing)) != new_head:
@@ -95,9 +106,8 @@ def _load(
                     "num_classes, or name all the model's classes with --classes."
                 )
     names = card.classes if card else blueprint.classes
-    return Classifier(
-        module.eval(), preprocessing, names if names and len(names) == max(count, 2) else None, count, spec
-    )
+    names = names if names and len(names) == max(count, 2) else None
+    return Classifier(module.eval(), preprocessing, names, count, spec, blueprint.config)
 
 
 def _named(classifier: Classifier, classes: Sequence[str] | None) -> Classifier:
@@ -150,17 +160,58 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
         yield
 
 
-def _with_weights(
-    blueprint: Blueprint, tensors: Mapping[str, Tensor], card: Card | None, path: Path, spec: str
-) -> nn.Module:
+@contextmanager
+def _buildable(spec: str, card: Card | None) -> Iterator[str]:
+    """`spec`, or a temporary folder with the configuration that the card keeps, since the original may have moved."""
+    if card is None or card.config is None or card.spec != spec:
+        yield spec
+        return
+    with TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(_without_code(card.config)), encoding="utf-8")
+        yield f"hf:{folder}" if spec.lower().startswith("hf:") else f"timm:local-dir:{folder}"
+
+
+def _without_code(config: Any) -> Any:
+    """transformers fetches the kernels that `attn_implementation` and its like name. A file of weights may not."""
+    if not isinstance(config, Mapping):
+        return config
+    return {key: _without_code(value) for key, value in config.items() if "_implementation" not in key}
+
+
+def _no_head(model: str) -> DriftwiseError:
+    return DriftwiseError(
+        f"{model} has no classification head: it gives features, not class scores. Give it one with driftwise train, "
+        "or give fine-tuned --weights."
+    )
+
+
+def _with_weights(blueprint: Blueprint, checkpoint: Checkpoint, card: Card | None, spec: str) -> tuple[nn.Module, bool]:
+    """The module, and whether it lacks a head."""
     module = blueprint.build(card.num_classes if card else None)
-    tensors = match_keys(tensors, module, path)
+    tensors, versions = match_keys(checkpoint, module)
     if blueprint.translate:
         tensors = blueprint.translate(tensors, module)
-    if (count := saved_class_count(tensors, module)) is not None:
+    headless = blueprint.headless and card is None
+    if headless and not tensors.keys() <= module.state_dict().keys():
+        module, headless = blueprint.build(2), False
+    main = {key: value for key, value in tensors.items() if key.partition(".")[0] not in blueprint.auxiliary}
+    if (count := saved_class_count(main, module)) is not None:
         module = blueprint.build(count)
-    load_weights(module, tensors, f"The weights {path} do not fit {spec}")
-    return module
+    if blueprint.auxiliary and not _has_same_tensors(module, tensors):
+        tensors = main
+        for name in blueprint.auxiliary:
+            setattr(module, name, None)
+    load_weights(module, tensors, versions, f"The weights {checkpoint.path} do not fit {spec}")
+    if blueprint.assumption and card is None:
+        warnings.warn(blueprint.assumption, DriftwiseWarning, stacklevel=4)
+    return module, headless
+
+
+def _has_same_tensors(module: nn.Module, tensors: Mapping[str, Tensor]) -> bool:
+    own, saved = (
+        {key: each.shape for key, each in state.items() if each.ndim} for state in (module.state_dict(), tensors)
+    )
+    return own == saved
 
 
 def _warn_if_random(module: nn.Module, twin: nn.Module, spec: str) -> None:
@@ -173,30 +224,8 @@ def _warn_if_random(module: nn.Module, twin: nn.Module, spec: str) -> None:
 def _with_new_head(fresh: nn.Module, trained: nn.Module) -> nn.Module:
     own = fresh.state_dict()
     body = {key: value for key, value in trained.state_dict().items() if key in own and value.shape == own[key].shape}
-    fresh.load_state_dict(body, strict=False)
+    load_some(fresh, body)
     return fresh
-
-
-def _preprocessing(
-    module: nn.Module, brought: Preprocessing | None, changes: Preprocessing | Mapping[str, Any] | None, quiet: bool
-) -> Preprocessing:
-    if isinstance(changes, Preprocessing):
-        return changes
-    given = {name: value for name, value in (changes or {}).items() if value is not None}
-    if unknown := given.keys() - (known := asdict(Preprocessing())).keys():
-        raise DriftwiseError(f"Preprocessing has no setting '{listing(unknown)}'. Choose from: {listing(known)}.")
-    if brought is None and hasattr(module, "pretrained_cfg"):
-        brought = timm_preprocessing(getattr(module, "pretrained_cfg"))  # noqa: B009
-    if brought is None:
-        if not quiet and not given.keys() & {"mean", "std"}:
-            message = "The model brings no preprocessing, so it gets images in [0, 1]. If it was trained on normalised "
-            warnings.warn(message + "ones, give --mean and --std.", DriftwiseWarning, stacklevel=4)
-        first = next((layer for layer in module.modules() if isinstance(layer, nn.Conv2d)), None)
-        brought = Preprocessing(channels=1 if first is not None and first.in_channels == 1 else 3)
-    if brought.size and brought.resize and "resize" not in given and given.keys() & {"size", "crop_fraction"}:
-        # A resize in pixels would no longer suit the size, so keep its proportion.
-        brought = replace(brought, resize=None, crop_fraction=brought.size[0] / brought.resize[0])
-    return replace(brought, **given)
 
 
 @torch.no_grad()

@@ -17,6 +17,7 @@ from driftwise.data.domain import join
 from driftwise.data.text import listing
 from driftwise.errors import DriftwiseError
 from driftwise.models.classifier import Classifier
+from driftwise.models.fitting import load_some
 from driftwise.models.loading import model_to_train, seeded
 from driftwise.models.optimization import make_augmentation, make_optimizer, make_schedule
 from driftwise.models.recipes import Recipe, make_recipe
@@ -149,7 +150,7 @@ class _Trainer:
             if on_epoch:
                 on_epoch(epoch)
         if best:
-            self.module.load_state_dict(best)
+            load_some(self.module, best)
         return tuple(epochs), max(epochs, key=self._merit)
 
     def _merit(self, epoch: Epoch) -> float:
