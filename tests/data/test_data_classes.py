@@ -92,3 +92,53 @@ def test_bad_class_files_are_explained(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(DriftwiseError, match=message):
         read_class_names(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("text", "column"),
+    [
+        ("id,group,name,colour\n0,,cat,red\n1,pets,dog,blue\n", ""),
+        ("name,colour\ncat,red\ndog,blue\n", ""),
+        ("label;category;count\n1;dog;70\n0;cat;50\n", ":category"),
+        ("#,name\n1,dog\n0,cat\n", ""),
+        ("id,title\n0,cat\n1,dog\n", ""),
+        ("cat\t0\ndog\t1\n", ""),
+        ("id,title,count\n0,cat,5\n1,dog,7\n", ":title"),
+        ("name;Short Name\nFelis;cat\nCanis;dog\n", ":short_name"),
+    ],
+)
+def test_a_tables_names_come_from_one_column(tmp_path, text, column):
+    (tmp_path / "names.csv").write_text(text)
+    assert read_class_names(f"{tmp_path}/names.csv{column}") == ("cat", "dog")
+
+
+@pytest.mark.parametrize("text", ["cat\nlabel\n", "0,cat\n1,label\n", "cat,0\nlabel,1\n", "cat,label\n"])
+def test_a_class_may_be_called_as_a_heading_is(tmp_path, text):
+    (tmp_path / "names.txt").write_text(text)
+    assert read_class_names(tmp_path / "names.txt") == ("cat", "label")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", "id,title,count\n0,cat,5\n1,dog,7\n", "which column.*a.csv:HEADING"),
+        ("a.csv", "title,colour\ncat,red\ndog,blue\n", "which column"),
+        ("a.csv", "label;category;count\n1;dog;70\n0;cat;50\n", "which column"),
+        ("a.txt", "0,cat\n1,dog\n2,\n", "no empty name"),
+        ("a.csv", "id,count\n0,1500\n1,30\n", "which column"),
+        ("a.csv", "id,name\n", "which column"),
+        ("a.txt", "0,cat,5\n1,dog,7\n", "which column"),
+        ("a.csv", "id,name,count\n,,pieces\n0,cat,5\n1,dog,7\n", "line 2"),
+        ("a.csv", "id,name,count\nno.,text,pieces\n0,cat,5\n1,dog,7\n", "line 2"),
+        ("a.csv", "id,name,colour\n0,cat,red\n1,,blue\n", "line 3, has an empty"),
+        ("a.csv", 'id,name,note\n0,cat,"big\n1,dog,x\n', "line 2: a quote"),
+        ("a.csv", "id,rank,name\n0,1,cat\n1,0,dog\n", "several columns"),
+        ("a.csv", "id,name\n1,cat\n2,dog\n", "0 to 1"),
+        ("a.json", '{"0": "cat", "1": "dog", "1": "fox"}', "key twice"),
+        ("data.yaml", "nc: 2\nnames: [cat, dog]\n", "one name a line"),
+    ],
+)
+def test_an_ambiguous_class_file_is_refused(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(DriftwiseError, match=message):
+        read_class_names(tmp_path / name)

@@ -130,3 +130,10 @@ def test_the_users_own_archive_is_checked_and_none_of_their_files_is_replaced(se
     Download(f"{server.url}/set.zip", md5(archive), unpacks="set").fetch(tmp_path)
     assert files(tmp_path) == ["notes/mine", "notes/theirs", "set.zip", "set/a"]
     assert (tmp_path / "notes" / "mine").read_text() == "mine"
+
+
+def test_a_download_gets_the_usual_permissions(server, tmp_path):
+    server.replies.append(b"{}")
+    Download(f"{server.url}/a.json", md5(b"{}")).fetch(tmp_path)
+    (tmp_path / "usual").touch()
+    assert (tmp_path / "a.json").stat().st_mode == (tmp_path / "usual").stat().st_mode

@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 from timm.data import create_transform
 from torchvision.models import ResNet50_Weights
 
@@ -141,3 +141,26 @@ def test_arrays_of_any_layout_give_the_same_image():
 def test_arrays_that_are_no_plain_image_are_refused(image):
     with pytest.raises(DriftwiseError, match="Image 3"):
         to_picture(image, "Image 3")
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize(("name", "mode"), [("a.png", "RGB"), ("a.tif", "RGB"), ("a.tif", "L")])
+def test_an_image_is_turned_only_if_asked(tmp_path, name, mode, orientation):
+    stored = noise(6, 9).convert(mode)
+    stored.getexif()[0x0112] = orientation
+    stored.save(tmp_path / name, exif=stored.getexif())
+    assert np.array_equal(open_image(tmp_path / name), ImageOps.exif_transpose(stored).convert("RGB"))
+    assert np.array_equal(open_image(tmp_path / name, upright=False), stored.convert("RGB"))
+
+
+@pytest.mark.parametrize("tag", [0x011A, 0x0128, 0x0213])
+def test_a_number_stored_as_text_in_exif_does_no_harm(tmp_path, tag):
+    entries = struct.pack("<HHIHH", 0x0112, 3, 1, 6, 0) + struct.pack("<HHI4s", tag, 2, 3, b"72")
+    noise(6, 9).save(tmp_path / "a.jpg", exif=b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + entries + bytes(4))
+    assert open_image(tmp_path / "a.jpg").size == (6, 9)
+
+
+@pytest.mark.parametrize("wrong", [{"crop_fraction": [0.9, 1]}, {"size": "large"}, {"channels": "3"}, {"mean": {}}])
+def test_preprocessing_of_the_wrong_type_is_explained(wrong):
+    with pytest.raises(DriftwiseError, match=f"{next(iter(wrong))} is .*: give"):
+        Preprocessing(**wrong)

@@ -123,6 +123,14 @@ def test_a_manifests_spellings_of_one_class_are_one_class(manifest):
     ("text", "message"),
     [
         ("img/a.png,cat\n", "no header.*Add the line 'path,label'"),
+        ('path,label,note\nimg/a.png,cat,"big\nimg/a.png,dog,x\n', "line 2: a quote is never closed"),
+        ('path;label\n\nimg/a.png;cat\nimg/a.png;"dog', "line 4: a quote is never closed"),
+        ('path,label,note\nimg/a.png,cat,"big\nimg/a.png,dog,5"\n', "line 2: a quote joins several rows"),
+        ("Filename;Width;Kind\nimg/a.png;8;cat\n", "no column 'label'.*label=HEADING, from: Filename, Width, Kind"),
+        ("path,label\nimg/a.png,cat\nimg/a.png,N/A\n", "line 3: the label is 'N/A'"),
+        ("path,label\nimg/a.png,NaN\nimg/a.png,cat\n", "line 2: the label is 'NaN'"),
+        ("path,label\nimg/a.png,cat\nimg/a.png,NULL\n", "line 3: the label is 'NULL'"),
+        ("path,label\nimg/a.png,cat\nother/img/a.png,dog\n", "do not exist"),
         ("path,label\n", "lists no images"),
         ("path,label\nimg/a.png,1\nimg/gone.png,1\n", r"gone.png' \(line 3\)"),
         ("path,label\nimg/a.png,cat\nimg/a.png,\n", "line 3: the label is empty"),
@@ -143,6 +151,32 @@ def test_a_bad_manifest_is_explained(manifest, text, message):
 def test_a_manifest_in_another_encoding_is_refused(manifest, encoding):
     with pytest.raises(DriftwiseError, match="UTF-8"):
         read(manifest("path,label\nimg/é b.png,1\n", encoding))
+
+
+@pytest.mark.parametrize("three", ["3.0", "3E+00", "'3"])
+def test_a_number_among_names_is_one_class(manifest, three):
+    assert read(manifest(f"path,label\nimg/a.png,{three}\nimg/a.png,3\nimg/a.png,cat\n")).classes == ("3", "cat")
+
+
+def test_a_label_that_may_mean_none_is_noted(manifest):
+    assert "'None' is read as a class" in read(manifest("path,label\nimg/a.png,None\nimg/a.png,cat\n")).notes[0]
+
+
+def test_a_note_may_have_several_lines(manifest):
+    file = manifest('note,path,label\n"big,\nreally",img/a.png,"cat" \n5" wide,img/a.png,dog')
+    assert contents(read(file)) == {"labels": [("img/a.png", "cat"), ("img/a.png", "dog")]}
+
+
+@pytest.mark.parametrize(
+    "columns", ["path=Photo, label=species,domain=site", {"path": "photo", "label": "Species", "domain": "site"}]
+)
+def test_columns_can_be_named(manifest, columns):
+    file = manifest("photo,label,species,site\nimg/a.png,x,cat,north\n")
+    for path in (file, file.parent):
+        assert contents(read(path, columns=columns)) == {"north": [("img/a.png", "cat")]}
+    for wrong, message in (("path=photo,domain=place", "no column 'place'"), ("species", "cannot be 'species'")):
+        with pytest.raises(DriftwiseError, match=message):
+            read(file, columns=wrong)
 
 
 def test_a_surprising_order_is_noted(manifest):
@@ -252,6 +286,10 @@ def test_coco_boxes_become_square_crops(coco):
     [
         ([{"date_captured": time} for time in ("2020-03-01 09:00", "2020:01:05 10:00", "2020-02-01")], "bca"),
         ([{"video_id": video, "frame": frame} for video, frame in ((2, "10"), (1, "1"), (2, "9"))], "cab"),
+        ([{"sequence": name, "frame": 3 - at} for at, name in enumerate((" north ", "north", "NORTH"))], "cba"),
+        ([{"video_id": video, "frame": 3 - at} for at, video in enumerate((1, 1.0, "1"))], "cba"),
+        ([{"timestamp": time} for time in (1.7e18, 1.6e18, "1.65E+18")], "bca"),
+        ([{"timestamp": 1_600_000_000_000_000_000 + late} for late in (2, 1, 0)], "cba"),
         ([{"frame": frame} for frame in (0, 1, 0)], "abc"),
     ],
 )
@@ -265,6 +303,22 @@ def test_coco_boxes_drawn_without_exif_rotation_are_cropped_without_it(coco, tmp
     Image.fromarray(pixels(0, (40, 60))).save(tmp_path / "val" / "a.png", exif=exif)
     (domain,) = read(coco([{"width": 60, "height": 40}] * 3)).domains
     assert np.array_equal(domain.load(0), pixels(0, (40, 60))[3:23, 15:35])
+
+
+@pytest.mark.parametrize(
+    "names", [("day", "DAY", "day "), ("é1", "e\u03011", "É1"), ("car park", "car_park", "Car-Park")]
+)
+def test_coco_spellings_of_one_domain_are_one_domain(coco, names):
+    assert list(contents(read(coco([{"domain": name} for name in names])))) == [names[0]]
+
+
+@pytest.mark.parametrize("id", [3, "3", 3.0])
+def test_coco_categories_cannot_share_an_id(coco, id):
+    content = json.loads((file := coco()).read_text())
+    content["categories"].append({"id": id, "name": "van"})
+    file.write_text(json.dumps(content))
+    with pytest.raises(DriftwiseError, match=r"'car' and 'van' .* share the id 3"):
+        read(file)
 
 
 def test_coco_domains_come_from_a_field(coco):

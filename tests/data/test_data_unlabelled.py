@@ -29,6 +29,11 @@ def test_a_manifest_needs_no_labels(folder):
     assert items(folder / "frame2.png") == [("frame2.png",)]
 
 
+def test_a_manifests_column_can_be_named(folder):
+    (folder / "list.csv").write_text("photo\nframe2.png\n")
+    assert Unlabelled(folder / "list.csv", columns="path=photo").items == ["frame2.png"]
+
+
 def test_an_unreadable_image_is_reported_and_spoils_no_other(folder):
     (folder / "frame1.png").write_text("half an image")
     batch = next(Unlabelled(folder).batches(2, Preprocessing()))
@@ -37,14 +42,19 @@ def test_an_unreadable_image_is_reported_and_spoils_no_other(folder):
     assert batch.errors[1] is None
 
 
-def write_video(path, frames, rotation=0):
-    with av.open(str(path), "w") as container:
-        stream = container.add_stream("mpeg4", rate=10, width=32, height=16)
-        stream.set_display_rotation(rotation)
+def write_video(path, frames, *turn, codec="mpeg4", form=None, title="", **options):
+    with av.open(str(path), "w", form) as container:
+        container.metadata["title"] = title
+        stream = container.add_stream(codec, rate=10, width=32, height=16, options=options)
+        stream.set_display_rotation(*turn or [0])
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
         container.mux(stream.encode())
     return path
+
+
+def greys(count):
+    return [np.full((16, 32, 3), 4 * step, np.uint8) for step in range(count)]
 
 
 @pytest.mark.parametrize("name", ["clip.mp4", "clip.MKV", "clip.avi"])
@@ -66,6 +76,52 @@ def test_a_video_that_breaks_off_keeps_the_frames_before(tmp_path):
     (batch,) = Unlabelled(video).batches(8, Preprocessing())
     assert batch.errors[:3] == (None, None, None)
     assert "from frame 3 on" in batch.errors[3]
+
+
+@pytest.mark.parametrize(
+    ("codec", "bad"), [("libx264", [13]), ("libx264", [7, 8, 41]), ("mpeg4", [13]), ("mpeg4", [59])]
+)
+def test_a_bad_packet_costs_one_frame_and_the_others_keep_their_numbers(tmp_path, codec, bad):
+    video = write_video(tmp_path / "clip.mp4", greys(60), codec=codec)
+    content = bytearray(video.read_bytes())
+    with av.open(str(video)) as container:
+        packets = list(container.demux())
+        lost = sorted(round(packets[at].pts * packets[at].time_base * 10) for at in bad)
+        for at in bad:
+            content[packets[at].pos : packets[at].pos + packets[at].size] = b"\xff" * packets[at].size
+    video.write_bytes(content)
+    (batch,) = Unlabelled(video).batches(99, Preprocessing())
+    assert batch.seconds == pytest.approx(np.arange(60) / 10)
+    assert [number for number, error in enumerate(batch.errors) if error] == lost
+
+
+@pytest.mark.parametrize("degrees", [0, 90, 180, -90])
+@pytest.mark.parametrize("flips", [(False, False), (True, False), (False, True)])
+def test_a_video_is_turned_and_mirrored_as_a_player_does(tmp_path, degrees, flips):
+    frame = np.zeros((16, 32, 3), np.uint8)
+    frame[:8, :16] = 255
+    (batch,) = Unlabelled(write_video(tmp_path / "a.mov", [frame], degrees, *flips)).batches(1, Preprocessing())
+    shown = np.flip(np.rot90(frame[..., 0], degrees // 90), [axis for axis in (0, 1) if flips[1 - axis]])
+    assert np.array_equal(batch.images[0, 0] > 0.5, shown > 0)
+
+
+def test_wide_pixels_are_stretched(tmp_path):
+    video = write_video(tmp_path / "a.mp4", greys(1), codec="libx264", **{"x264-params": "sar=2/1"})
+    assert next(Unlabelled(video).batches(1, Preprocessing())).images.shape == (1, 3, 16, 64)
+
+
+@pytest.mark.parametrize(("name", "form"), [("a.mp4", None), ("a.avi", None), ("a.m4v", "m4v")])
+def test_a_latin_1_title_and_a_raw_stream_are_read(tmp_path, name, form):
+    video = write_video(tmp_path / name, greys(4), form=form, title="cafe au lait")
+    video.write_bytes(video.read_bytes().replace(b"cafe", b"caf\xe9"))
+    assert next(Unlabelled(video).batches(9, Preprocessing())).errors == (None,) * 4
+
+
+def test_an_unknown_codec_is_named(tmp_path):
+    video = write_video(tmp_path / "a.avi", greys(2))
+    video.write_bytes(video.read_bytes().replace(b"FMP4", b"QQQQ"))
+    with pytest.raises(DriftwiseError, match="codec"):
+        items(video)
 
 
 def test_a_phones_video_is_turned_upright(tmp_path):

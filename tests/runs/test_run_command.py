@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -7,12 +8,13 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image
-from small_runs import DOMAINS, command, read_csv, small_run, write_data
-from tiny import stream_data, trained_net
+from small_runs import DOMAINS, MODEL, WEIGHTS, command, read_csv, small_run, write_data
+from tiny import source_data, stream_data, trained_net
 
 from driftwise.cli import main
 from driftwise.runs.compare import plan
 from driftwise.runs.results import read_results
+from driftwise.runs.setup import Loader
 
 OWN_METHOD = """
 from dataclasses import dataclass
@@ -106,8 +108,33 @@ def test_adding_keeps_runs_and_overwriting_keeps_foreign_files(files, tmp_path, 
     assert "already has a summary.csv" in capsys.readouterr().err
     assert methods("--overwrite") == ["source", "auto"]
     assert methods("--methods", "BN1", "--add") == ["source", "auto", "bn1"]
+    foreign = [tmp_path / "runs" / name for name in ("bn1-seed0/notes.txt", "training-seed1/run.json")]
+    for file in foreign:
+        file.parent.mkdir(exist_ok=True)
+        file.write_text("{}")
     assert methods("--methods", "lame", "--overwrite") == ["source", "lame"]
+    assert all(file.exists() for file in foreign)
+    assert not (tmp_path / "runs" / "auto-seed0").exists()
     assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_a_path_spelled_another_way_is_the_same_data(files, finished, monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(files)
+    (tmp_path / "link").symlink_to(files)
+    spellings = {"stream": "./stream/", "source.npz": f"{tmp_path}/link/source.npz"}
+    spellings = {str(files / name): spelled for name, spelled in spellings.items()}
+    spellings |= {MODEL: os.path.relpath(MODEL), WEIGHTS: os.path.relpath(WEIGHTS)}
+    assert main([spellings.get(word, word) for word in finished[1]]) == 0
+    assert "holds these runs already" in capsys.readouterr().out
+
+
+def test_named_columns_also_apply_to_source_data_that_has_them(files, tmp_path):
+    Image.new("RGB", (12, 12)).save(tmp_path / "a.png")
+    (tmp_path / "list.csv").write_text("photo,kind\na.png,3\n")
+    for source, count in ((tmp_path / "list.csv", 1), (files / "source.npz", len(source_data()[1]))):
+        data = {"path": str(tmp_path / "list.csv"), "domains": (), "source": str(source)}
+        setup = Loader().setup(small_run(files, data=data | {"options": {"columns": "path=photo,label=kind"}}))
+        assert (setup.data.domains[0].labels.tolist(), len(setup.data.source)) == ([3], count)
 
 
 def test_a_method_of_ones_own_takes_settings(files, tmp_path):

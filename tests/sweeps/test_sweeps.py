@@ -62,6 +62,30 @@ def test_paths_are_relative_to_the_file_and_weights_may_follow_the_seed(project)
     assert (run.order, run.method) == (f"{project}/o.npz:a,laps:2", f"{project}/mine.py:Broken")
 
 
+@pytest.mark.parametrize("classes", ["names.csv", "lists/coco.names", "names.tsv:title"])
+def test_class_files_and_subsets_are_relative_to_the_file_too(project, classes):
+    text = f'methods = "bn1"\nclasses = "{classes}"\noptions.subset = "ids.txt"'
+    run = read_sweep(write_sweep(project, text, 'model = "net.py:build"\ndata = "stream"\n')).jobs()[0].run
+    assert (run.model.classes, run.data.options) == (f"{project}/{classes}", {"subset": f"{project}/ids.txt"})
+
+
+def test_lists_make_a_grid_inside_a_streams_tables_too(project):
+    text = """
+    methods = "tent"
+    classes = "cat,dog"
+    preprocessing = { size = [[8], [8, 12]], mean = [0.1, 0.2, 0.3], crop_fraction = [0.9, 1] }
+    options.severity = [3, 5]
+    settings.tent = { lr = [0.1, 0.2], layers = ["conv1", "fc"] }
+    """
+    jobs = read_sweep(write_sweep(project, text, 'model = "net.py:build"\ndata = "stream"\n')).jobs()
+    assert (len(jobs), len({job.folder for job in jobs})) == (32, 16 + 8)
+    run = jobs[-1].run
+    assert jobs[-1].stream.endswith("size=8,12 preprocessing.crop_fraction=1 options.severity=5 settings.tent.lr=0.2")
+    assert run.model.preprocessing == {"size": [8, 12], "mean": [0.1, 0.2, 0.3], "crop_fraction": 1}
+    assert (run.data.options, run.settings) == ({"severity": 5}, {"lr": 0.2, "layers": ("conv1", "fc")})
+    assert run.model.classes == "cat,dog"
+
+
 def test_a_file_typed_loosely_and_saved_on_windows_reads_the_same(project):
     plain = read_sweep(write_sweep(project, 'methods = ["tent", "bn1"]\nseeds = [1, 2]\nlimit = 5\n'))
     path = write_sweep(project, 'methods = "tent, bn1"\nseeds = "1,2"\nlimit = "5"\n')

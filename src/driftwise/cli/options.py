@@ -35,7 +35,7 @@ class ModelOptions:
     weights: Annotated[str | None, Parameter(group=_MODEL)] = None
     """A safetensors file or a state dict."""
     classes: Annotated[str | None, Parameter(group=_MODEL)] = None
-    """The model's class names in its own order: separated by commas, or a text file with one on each line."""
+    """The model's class names in its own order: cat,dog or a text file with one a line, or TABLE.csv:HEADING."""
     size: Annotated[str | None, Parameter(group=_PREPROCESSING)] = None
     """The model's input size: 224, or HEIGHTxWIDTH."""
     mean: Annotated[str | None, Parameter(group=_PREPROCESSING)] = None
@@ -75,6 +75,8 @@ class DataOptions:
     """The domains to use, in this order, separated by commas."""
     domain_field: Annotated[str | None, Parameter(group=DATA)] = None
     """The field of a COCO file's images that names their domain."""
+    columns: Annotated[str | None, Parameter(group=DATA)] = None
+    """A manifest's headings, if they are not the usual ones: any of path=photo,label=species,domain=site."""
     severity: Annotated[int | None, Parameter(group=DATA)] = None
     """Of CIFAR-10-C, CIFAR-100-C or ImageNet-C: 1 to 5, and 5 unless given."""
     subset: Annotated[bool, Parameter(group=DATA, show_default=False)] = False
@@ -85,6 +87,11 @@ class DataOptions:
     def spec(self, **more: Any) -> DataSpec:
         """`more` are the other fields of `DataSpec`."""
         subset = self.subset_list or self.subset or None
-        given = {"domain_field": self.domain_field, "severity": self.severity, "subset": subset}
+        given = {
+            "domain_field": self.domain_field,
+            "severity": self.severity,
+            "subset": subset,
+            "columns": self.columns,
+        }
         options = {name: value for name, value in given.items() if value is not None}
         return DataSpec(path=self.data, domains=names(self.domains), options=options, **more)

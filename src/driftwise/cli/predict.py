@@ -2,7 +2,6 @@
 
 import os
 import warnings
-from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -23,6 +22,7 @@ def predict(
     settings: Annotated[tuple[str, ...], Parameter(name="--set", consume_multiple=True, show_default=False)] = (),
     source: Annotated[str | None, Parameter(group=DATA)] = None,
     source_domains: Annotated[str | None, Parameter(group=DATA)] = None,
+    columns: Annotated[str | None, Parameter(group=DATA)] = None,
     guard: bool = False,
     no_monitor: bool = False,
     multilabel: bool = False,
@@ -45,6 +45,7 @@ def predict(
         settings: The method's settings, as in --set lr=1e-4.
         source: Labelled images of the kind that the model was trained on. Needed only the first time.
         source_domains: The domains of --source to use, separated by commas.
+        columns: The headings of the manifests, if they are not the usual ones: path=photo,label=species.
         guard: Roll back to the last healthy state on collapse.
         no_monitor: Leave the columns drift, strength and collapse empty, and save their forward passes.
         multilabel: The model's outputs are independent yes-or-no answers.
@@ -57,15 +58,17 @@ def predict(
     """
     target = new_file(out, (".csv", ".jsonl"), overwrite or state is not None)
     state_file = None if state is None else new_file(state, (), True, "--state")
-    if model.classes and os.path.realpath(Path(model.classes).expanduser()) == os.path.realpath(target):
-        raise DriftwiseError(f"{target} is named twice: it holds the class names. Choose another --out.")
     chosen = assignments(settings)
 
     from driftwise.data import Unlabelled
+    from driftwise.data.class_files import class_file
+    from driftwise.data.readers.manifest import MANIFEST_SUFFIXES
     from driftwise.deploy import predict as labelling
     from driftwise.runs.setup import Loader, find_device
 
-    images = Unlabelled(data)
+    if (listed := class_file(model.classes or ",")) and os.path.realpath(listed[0]) == os.path.realpath(target):
+        raise DriftwiseError(f"{target} is named twice: it holds the class names. Choose another --out.")
+    images = Unlabelled(data, columns=None if source and not data.lower().endswith(MANIFEST_SUFFIXES) else columns)
     for note in images.notes:
         warnings.warn(note, DriftwiseWarning, stacklevel=1)
     place = find_device(device)
@@ -76,6 +79,7 @@ def predict(
         settings=chosen,
         source=source,
         source_domains=names(source_domains),
+        columns=columns,
         seed=seed,
         features=features,
         multilabel=multilabel,

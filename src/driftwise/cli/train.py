@@ -1,5 +1,6 @@
 """`driftwise train`."""
 
+import uuid
 import warnings
 from dataclasses import asdict
 from functools import partial
@@ -78,6 +79,9 @@ def train(
             on_step=partial(progress, "Training"),
             on_epoch=lambda epoch: print(_line(epoch), flush=True),
         )
+    if not overwrite and target.exists():  # Training takes long, and another call may have had the same --out.
+        warnings.warn(f"{target} has appeared since training began, and is left as it is.", DriftwiseWarning, 1)
+        target = target.with_stem(f"{target.stem}-{uuid.uuid4().hex[:8]}")
     trained.classifier.save(target, {"recipe": asdict(chosen), "seed": seed, "epoch": asdict(trained.kept)})
     print(f"Wrote the weights of epoch {trained.kept.number} to {target}.")
     print(f"Use them with: {model_flags(trained.classifier.spec, target)}")

@@ -63,6 +63,9 @@ class Download:
                 else:
                     if self.checksum is None:
                         _check_content(file)
+                    # pooch makes its files for their owner alone, whatever the umask.
+                    (usual := Path(scratch, ".mode")).touch()
+                    shutil.copymode(usual, file)
                     file.replace(folder / self.name)
         except (OSError, ValueError, EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error) as error:
             raise DriftwiseError(

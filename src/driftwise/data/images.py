@@ -1,12 +1,13 @@
 """Turning image files and arrays, as people have them, into upright RGB pictures."""
 
 import os
+from contextlib import nullcontext
 from pathlib import Path
 from typing import IO, TypeAlias
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from driftwise.errors import DriftwiseError
 
@@ -19,6 +20,17 @@ IMAGE_SUFFIXES = frozenset(
 )
 # Pillow goes by content, not by name, and would hand a PostScript file to an outside program.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "JPEG2000", "AVIF")
+# What makes a picture upright, for each EXIF orientation. Only 6 and 8 are not their own inverse.
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_AS_STORED = _UPRIGHT | {6: _UPRIGHT[8], 8: _UPRIGHT[6]}
 
 
 def check_size(width: float, height: float, name: object) -> None:
@@ -32,16 +44,26 @@ def open_image(file: str | os.PathLike[str] | IO[bytes], name: object = None, up
     """Decode a file as an image viewer would show it."""
     name = name or file
     try:
-        with Image.open(Path(file) if isinstance(file, os.PathLike) else file, formats=_FORMATS) as image:
+        # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles one that has a quarter turn.
+        with (
+            Path(file).open("rb") if isinstance(file, str | os.PathLike) else nullcontext(file) as content,
+            Image.open(content, formats=_FORMATS) as image,
+        ):
             check_size(*image.size, name)
+            # Not exif_transpose, which writes all the tags again, and so fails on any that has an unusual type.
+            orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
             image.load()
-            return to_rgb(ImageOps.exif_transpose(image) if upright else image.copy(), name)
+            turns = _UPRIGHT if upright else {}
+            if image.format == "TIFF":  # Pillow has turned it already.
+                turns = {} if upright else _AS_STORED
+            return to_rgb(image.transpose(turns[orientation]) if orientation in turns else image.copy(), name)
     except DriftwiseError:
         raise
     except Image.DecompressionBombError as error:
         raise DriftwiseError(f"{name} is past the limit of {MAX_PIXELS:,} pixels. Scale it down or tile it.") from error
     except Exception as error:  # Pillow's decoders raise many kinds on damaged files.
-        raise DriftwiseError(f"Cannot read the image {name}: {error}. Replace the file, or remove it.") from error
+        cause = "its content is in no known image format" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise DriftwiseError(f"Cannot read the image {name}: {cause}. Replace the file, or remove it.") from error
 
 
 def to_rgb(image: Image.Image, name: object) -> Image.Image:

@@ -44,10 +44,18 @@ class Preprocessing:
     channels: int = 3
 
     def __post_init__(self) -> None:
+        for name, kinds in (("crop_fraction", int | float), ("channels", int), ("antialias", int)):
+            if not isinstance(getattr(self, name), kinds | np.generic):
+                raise DriftwiseError(
+                    f"{name} is {getattr(self, name)!r}: give one value, such as {getattr(Preprocessing, name)}."
+                )
         # Numbers and lists, as flags and JSON give them, become tuples.
         for name, count, kind in (("size", 2, int), ("resize", 2, int), ("mean", 0, float), ("std", 0, float)):
             if (value := getattr(self, name)) is not None:
-                values = tuple(kind(number) for number in np.ravel(value))
+                try:
+                    values = tuple(kind(number) for number in np.ravel(value))
+                except (TypeError, ValueError, OverflowError):
+                    values = ()
                 count = count or self.channels
                 values = values[:1] * count if len(set(values)) == 1 else values
                 if len(values) != count:

@@ -14,16 +14,18 @@ from driftwise.data.collection import Data
 from driftwise.data.domain import Domain
 from driftwise.data.readers.arrays import has_images, read_arrays
 from driftwise.data.readers.coco import read_coco
-from driftwise.data.readers.common import entries, suffix
+from driftwise.data.readers.common import UnfitOption, entries, suffix
 from driftwise.data.readers.datasets import read_datasets
 from driftwise.data.readers.folders import read_folders
-from driftwise.data.readers.manifest import MANIFEST_SUFFIXES, is_manifest, read_manifest
+from driftwise.data.readers.manifest import MANIFEST_SUFFIXES, Columns, is_manifest, read_manifest
 from driftwise.data.text import read_text
 from driftwise.errors import DriftwiseError
 
 _LABEL_FILES = ("labels.csv", "manifest.csv", "annotations.json", "_annotations.coco.json")
+_LABEL_FILES += ("result.json", "labels.json")  # Label Studio's and FiftyOne's
 _APPLIES_TO = {
-    "domain_field": "COCO files",
+    "columns": "CSV manifests",
+    "domain_field": "COCO files (for a manifest, write --columns domain=HEADING)",
     "severity": "CIFAR-10-C, CIFAR-100-C and ImageNet-C (for your own images, write a corruption as fog:3)",
     "subset": "ImageNet-C",
 }
@@ -37,6 +39,7 @@ def read(
     domain_field: str | None = None,
     severity: int | None = None,
     subset: bool | str | os.PathLike[str] = False,
+    columns: Columns = None,
 ) -> Data:
     """Read labelled images. No image is decoded yet.
 
@@ -48,12 +51,13 @@ def read(
         domain_field: The field of a COCO file's images that names their domain.
         severity: Of CIFAR-10-C, CIFAR-100-C and ImageNet-C; 5 unless given.
         subset: Only RobustBench's 5,000 images of ImageNet-C: True, or the path of their list.
+        columns: A manifest's headings, if they are not the usual ones: {"label": "species"} or "label=species".
     """
-    reader, takes = _reader(data)
-    given = {"domain_field": domain_field, "severity": severity, "subset": subset or None}
+    reader, takes = _reader(data, columns)
+    given = {"domain_field": domain_field, "severity": severity, "subset": subset or None, "columns": columns or None}
     options = {name: value for name, value in given.items() if value is not None}
     if unfit := next((name for name in options if name not in takes), None):
-        raise DriftwiseError(f"The option {unfit} applies to {_APPLIES_TO[unfit]}, not to this data. Leave it out.")
+        raise UnfitOption(f"The option {unfit} applies to {_APPLIES_TO[unfit]}, not to this data. Leave it out.")
     try:
         found = reader(**options).select(domains, source_domains)
     except PermissionError as error:
@@ -61,6 +65,14 @@ def read(
     if found.order == "given" and not found.benchmark and any(map(_sorted_by_class, found.domains)):
         return found.noting("The images are listed class by class. Unless they arrive so, use the order 'shuffled'.")
     return found
+
+
+def read_beside(data: str, columns: Columns, **options: Any) -> Data:
+    """Read source or probe images. The `columns` of the main data apply only if these have them too."""
+    try:
+        return read(data, columns=columns, **options)
+    except UnfitOption:
+        return read(data, **options)
 
 
 def _sorted_by_class(domain: Domain) -> bool:
@@ -75,14 +87,16 @@ def existing(given: str | os.PathLike[str]) -> Path:
     return path
 
 
-def _is_label_file(file: Path) -> bool:
+def _is_label_file(file: Path, columns: Columns) -> bool:
     """A file of one of the usual names may also be a mere list of the classes."""
     if file.name.lower() not in _LABEL_FILES:
         return False
-    return '"bbox"' in read_text(file) if suffix(file.name) == ".json" else is_manifest(file)
+    if suffix(file.name) == ".json":
+        return '"bbox"' in (text := read_text(file)) and '"categories"' in text
+    return is_manifest(file, columns)
 
 
-def _reader(data: Any) -> tuple[Callable[..., Data], tuple[str, ...]]:
+def _reader(data: Any, columns: Columns = None) -> tuple[Callable[..., Data], tuple[str, ...]]:
     """What reads the data, and the options that it takes."""
     if not isinstance(data, str | os.PathLike):
         return partial(read_datasets, data if isinstance(data, Mapping) else {"data": data}), ()
@@ -92,7 +106,7 @@ def _reader(data: Any) -> tuple[Callable[..., Data], tuple[str, ...]]:
         return partial(found[0].read, found[1]), found[0].options
     if is_clean_cifar(path):
         return partial(read_clean_cifar, path), ()
-    if label_file := next(filter(_is_label_file, inside), None):
+    if label_file := next((file for file in inside if _is_label_file(file, columns)), None):
         reader, takes = _reader(label_file)
         return lambda **options: reader(**options).noting(f"The labels are taken from {label_file.name}."), takes
     if path.is_dir():
@@ -106,7 +120,7 @@ def _reader(data: Any) -> tuple[Callable[..., Data], tuple[str, ...]]:
     if suffix(path.name) == ".npz":
         return partial(read_arrays, [path]), ()
     if suffix(path.name) in MANIFEST_SUFFIXES:
-        return partial(read_manifest, path), ()
+        return partial(read_manifest, path), ("columns",)
     raise DriftwiseError(
         f"Cannot read labelled images from {path}. Give a folder, a .csv manifest (path,label), an .npz file or a "
         "COCO .json file. Unpack an archive first, and save a spreadsheet as CSV UTF-8."

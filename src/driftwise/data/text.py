@@ -31,6 +31,18 @@ def name_key(name: str) -> str:
     return str(int(key)) if is_number(key) else key or name
 
 
+def one_spelling(names: Sequence[str]) -> list[str]:
+    """The names, with "Cat" and "cat", or "3" and "3.0", all spelled as the first of them is."""
+    spelling: dict[object, str] = {}
+    spelled = {}
+    for name in dict.fromkeys(names):
+        number, plain = whole_number(name), tidy(name)
+        # One-letter names, as in character recognition, do differ by case.
+        key = number if number is not None else plain if len(plain) == 1 else name_key(name)
+        spelled[name] = spelling.setdefault(key, plain)
+    return [spelled[name] for name in names]
+
+
 def whole_number(cell: str) -> int | None:
     """A class number as a spreadsheet may write it: 3, 3.0, 3,00 or 3E+00. Not 1,000, which could be one."""
     text = tidy(cell).lstrip("'+")

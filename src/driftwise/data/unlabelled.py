@@ -2,30 +2,20 @@
 
 import itertools
 import os
-from collections.abc import Callable, Container, Generator, Iterator
+from collections.abc import Container, Generator, Iterator
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import torch
-from PIL import Image
 
-from driftwise.data.images import IMAGE_SUFFIXES, check_size, open_image
+from driftwise.data.images import IMAGE_SUFFIXES, open_image
 from driftwise.data.preprocessing import Preprocessing
 from driftwise.data.readers.common import find_images, suffix
-from driftwise.data.readers.manifest import MANIFEST_SUFFIXES, manifest_paths
+from driftwise.data.readers.manifest import MANIFEST_SUFFIXES, Columns, manifest_paths
 from driftwise.data.reading import existing
 from driftwise.data.stream import check_batch_size, in_background, stack
-from driftwise.errors import DriftwiseError, require
-
-VIDEO_SUFFIXES = frozenset(
-    {".3gp", ".avi", ".flv", ".h264", ".m2ts", ".m4v", ".mjpeg", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts"}
-    | {".ogv", ".ts", ".webm", ".wmv"}
-)
-# FFmpeg goes by content, and would follow a playlist to other files and hosts.
-_CONTAINERS = "asf,avi,flv,h264,hevc,jpeg_pipe,matroska,mjpeg,mov,mpeg,mpegts,mpegvideo,ogg"
-
-Frame = tuple[str, float | None, Callable[[], Image.Image]]
+from driftwise.data.video import VIDEO_SUFFIXES, Frame, video_frames
+from driftwise.errors import DriftwiseError
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,18 +29,24 @@ class UnlabelledBatch:
 
 
 class Unlabelled:
-    """The images at a path, in order. `items` holds their names; None for a video, whose frames are NAME#NUMBER."""
+    """The images at a path, in order. `items` holds their names; None for a video, whose frames are NAME#NUMBER.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    `columns` names a manifest's column of paths, as in "path=photo", if it has none of the usual headings.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, columns: Columns = None) -> None:
         self.path = existing(path)
         self.items: list[str] | None = None
         self.notes: tuple[str, ...] = ()
         kind = suffix(self.path.name)
+        if columns and kind not in MANIFEST_SUFFIXES:
+            raise DriftwiseError(f"--columns applies to manifests, and {path} is none. Leave it out.")
         if self.path.is_dir():
             self.items, note = find_images(self.path)
             self.notes = (note,) if note else ()
         elif kind in MANIFEST_SUFFIXES:
-            self.items = manifest_paths(self.path)
+            self.items, note = manifest_paths(self.path, columns)
+            self.notes = (note,) if note else ()
         elif kind in IMAGE_SUFFIXES:
             self.items = [self.path.name]
         elif kind not in VIDEO_SUFFIXES:
@@ -66,7 +62,7 @@ class Unlabelled:
         check_batch_size(batch_size)
         root = self.path if self.path.is_dir() else self.path.parent
         frames: Iterator[Frame] = (
-            _video_frames(self.path)
+            video_frames(self.path)
             if self.items is None
             else ((item, None, partial(open_image, root / item)) for item in self.items)
         )
@@ -92,34 +88,3 @@ def _next_batch(frames: Iterator[Frame], size: int, preprocessing: Preprocessing
     usual = (preprocessing.channels, *(preprocessing.size or (32, 32)))
     blank = torch.full(next((image.shape for image in images if image is not None), usual), torch.nan)
     return UnlabelledBatch(stack([blank if image is None else image for image in images], items), items, times, errors)
-
-
-def _video_frames(path: Path) -> Iterator[Frame]:
-    av = require("av", "video")
-    number = 0
-    try:
-        with path.open("rb") as file, av.open(file, container_options={"format_whitelist": _CONTAINERS}) as container:
-            for stream in container.streams.video[:1]:
-                check_size(stream.width, stream.height, path)
-                for frame in container.decode(stream):
-                    yield f"{path.name}#{number}", frame.time, partial(_upright, frame.to_image, frame.rotation)
-                    number += 1
-    except (av.FFmpegError, OSError) as error:
-        failure = DriftwiseError(
-            f"Cannot read the video {path} from frame {number} on: {error.strerror}. Encode it again."
-        )
-        if not number:
-            raise failure from error
-        # A recording that breaks off ends with one unreadable frame, so those before it are not lost.
-        yield f"{path.name}#{number}", None, partial(_raise, failure)
-    if not number:
-        raise DriftwiseError(f"{path} holds no video frames. Give another file.")
-
-
-def _upright(decode: Callable[[], Image.Image], degrees: int) -> Image.Image:
-    """Phones store the sensor's picture, and the angle by which to turn it."""
-    return decode().rotate(degrees, expand=True)
-
-
-def _raise(error: DriftwiseError) -> Image.Image:
-    raise error

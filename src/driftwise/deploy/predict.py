@@ -16,7 +16,8 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from driftwise.core import Adapter
-from driftwise.data import Unlabelled, read
+from driftwise.data import Unlabelled
+from driftwise.data.reading import read_beside
 from driftwise.data.stream import check_batch_size
 from driftwise.data.text import name_key
 from driftwise.data.unlabelled import UnlabelledBatch
@@ -38,6 +39,7 @@ class Adaptation:
     settings: Mapping[str, Any] = field(default_factory=dict)
     source: str | None = None
     source_domains: tuple[str, ...] = ()
+    columns: str | None = None
     seed: int | None = None
     features: str | None = None
     multilabel: bool = False
@@ -166,8 +168,8 @@ def _create(model: Classifier, how: Adaptation) -> Adapter:
     kind.configure(**settings)
     source = None
     if how.source:
-        labelled = read(how.source, domains=how.source_domains).for_model(model.classes, model.num_classes)
-        source = labelled.joined().dataset(model.preprocessing)
+        labelled = read_beside(how.source, how.columns, domains=how.source_domains)
+        source = labelled.for_model(model.classes, model.num_classes).joined().dataset(model.preprocessing)
     return kind(
         model.module,
         source=source,

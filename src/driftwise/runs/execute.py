@@ -21,7 +21,7 @@ from driftwise.api import load
 from driftwise.core import Adapter
 from driftwise.errors import DriftwiseError, DriftwiseWarning
 from driftwise.evaluation.loop import evaluate
-from driftwise.runs.journal import Journal
+from driftwise.runs.journal import LOCK_FILE, Journal
 from driftwise.runs.peak_memory import PeakMemory
 from driftwise.runs.results import RunResult, is_finished
 from driftwise.runs.samples import Progress, write_samples
@@ -32,6 +32,8 @@ CHECKPOINT_SECONDS = 5.0
 # Checkpoints are at least this many times their own duration apart, so a large state costs about 3% of a run.
 CHECKPOINT_SPACING = 30
 _PACKAGES = ("torch", "torchvision", "timm", "transformers", "numpy", "pillow", "imagecorruptions-imaug")
+_PATHS = {"model.name", "model.weights", "model.classes", "method", "order"}
+_PATHS |= {"data.path", "data.source", "data.probe", "data.options.subset"}
 _INPUT_NAMES = {
     "weights_hash": "the model's weights differ",
     "data_hash": "the images, their labels or their order differ",
@@ -60,7 +62,8 @@ def difference(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> str | No
     """In words, the first thing that sets two runs' identities apart. A run may move to another device."""
     old, new = (_flat(identity) for identity in (stored, wanted))
     for name in [*new, *old]:
-        if old.get(name) != new.get(name) and name != "device":
+        same = old.get(name) == new.get(name) or name == "device"
+        if not same and not (name in _PATHS and _same_files(old.get(name), new.get(name))):
             return _INPUT_NAMES.get(name, f"{name} was {old.get(name)!r} and is now {new.get(name)!r}")
     return None
 
@@ -68,7 +71,7 @@ def difference(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> str | No
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Make `folder`, and keep other processes out of it."""
-    lock = FileLock(folder / ".lock", timeout=0)
+    lock = FileLock(folder / LOCK_FILE, timeout=0)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
@@ -84,10 +87,30 @@ def locked(folder: Path) -> Iterator[None]:
 
 def _flat(identity: Mapping[str, Any]) -> dict[str, Any]:
     # Through Run, so that a field added since the folder was written has its default. Settings count as resolved.
-    flat: dict[str, Any] = {}
-    for name, value in {**Run.from_dict(identity["run"]).to_dict(), **identity["inputs"]}.items():
-        flat |= {f"{name}.{key}": each for key, each in value.items()} if isinstance(value, dict) else {name: value}
-    return flat
+    return dict(_leaves({**Run.from_dict(identity["run"]).to_dict(), **identity["inputs"]}))
+
+
+def _leaves(values: Mapping[str, Any], above: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{above}{name}.")
+        else:
+            yield above + name, value
+
+
+def _same_files(old: object, new: object) -> bool:
+    """Whether two values differ only in how they spell paths, as `./net.py:build` and `net.py:build` do."""
+    if not (isinstance(old, str) and isinstance(new, str)):
+        return False
+    before, now = ([_resolved(part) for part in text.split(",")] for text in (old, new))  # An order has several steps.
+    return before == now or _resolved(old) == _resolved(new)
+
+
+def _resolved(text: str) -> str:
+    prefix = next((prefix for prefix in ("hf:", "file:") if text.startswith(prefix)), "")
+    whole = os.path.expanduser(text.removeprefix(prefix))  # noqa: PTH111
+    path = next((path for path in (whole, whole.rpartition(":")[0]) if os.path.exists(path)), None)  # noqa: PTH110
+    return text if path is None else prefix + os.path.realpath(path) + whole.removeprefix(path)
 
 
 def _stream(setup: Setup, folder: Path, journal: Journal, progress: Progress | None) -> None:

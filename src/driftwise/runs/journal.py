@@ -30,6 +30,7 @@ from driftwise.runs.results import (
 from driftwise.runs.spec import Run
 from driftwise.runs.spreadsheet import storable
 
+LOCK_FILE = ".lock"
 _MOST_BATCHES_HELD = 256
 
 
@@ -99,8 +100,8 @@ class Journal:
 
     def delete(self) -> None:
         """Remove the run's own files, and its folder unless the user has put others there."""
-        samples = self._folder / SAMPLES_FOLDER
-        for file in (self._folder / RUN_FILE, self._folder / PREDICTIONS_FILE, *samples.glob("[0-9][0-9][0-9].jpg")):
+        samples, *files = (self._folder / name for name in (SAMPLES_FOLDER, RUN_FILE, PREDICTIONS_FILE, LOCK_FILE))
+        for file in (*files, *samples.glob("[0-9][0-9][0-9].jpg")):
             file.unlink(missing_ok=True)
         self.clear()
         for folder in (samples, self._folder):

@@ -166,12 +166,17 @@ def is_finished(folder: str | os.PathLike[str]) -> bool:
     return (Path(folder) / RUN_FILE).is_file()
 
 
+def _is_ours(run_file: Path) -> bool:
+    """Another program's folder may have a run.json too."""
+    return run_file.with_name(PREDICTIONS_FILE).is_file() or b'"weights_hash"' in run_file.read_bytes()
+
+
 def read_results(folder: str | os.PathLike[str]) -> list[RunResult]:
     """Every finished run in or below `folder`, in the order in which `driftwise run` was asked for them."""
     root = Path(folder)
     if not root.is_dir():
         raise DriftwiseError(f"There is no folder {root}. Give the folder that was passed to --out.")
-    results = [RunResult(path.parent) for path in natsorted(root.rglob(RUN_FILE))]
+    results = [RunResult(path.parent) for path in natsorted(root.rglob(RUN_FILE)) if _is_ours(path)]
     if not results:
         raise DriftwiseError(f"{root} holds no finished run. Start or resume one with `driftwise run --out {root}`.")
     if (root / PROTOCOL_FILE).is_file():

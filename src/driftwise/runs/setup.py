@@ -14,6 +14,7 @@ import torch
 
 from driftwise.core import Adapter
 from driftwise.data import Data, Domain, Preprocessing, read, read_class_names
+from driftwise.data.reading import read_beside
 from driftwise.errors import DriftwiseError
 from driftwise.evaluation.protocols import Pass, passes
 from driftwise.methods import Frozen, resolve
@@ -22,7 +23,7 @@ from driftwise.runs.spec import DataSpec, ModelSpec, Run
 from driftwise.runs.spreadsheet import storable
 
 T = TypeVar("T")
-_READ_OPTIONS = ("domain_field", "severity", "subset")
+_READ_OPTIONS = ("domain_field", "severity", "subset", "columns")
 _GEOMETRY = ("size", "crop_fraction", "resize", "mode", "interpolation", "antialias")
 _MOST_CACHED = 8
 
@@ -179,14 +180,15 @@ def _matched(data: Data, spec: DataSpec, model: Classifier) -> Data:
     data = data.for_model(model.classes, model.num_classes)
     if spec.source:
         field = spec.options.get("domain_field") if spec.source_domains else None
-        source = read(spec.source, domains=spec.source_domains, domain_field=field)
+        source = read_beside(spec.source, spec.options.get("columns"), domains=spec.source_domains, domain_field=field)
         data = replace(data, source=source.for_model(data.classes, model.num_classes).joined())
     return data
 
 
 def _with_probe(data: Data, run: Run, model: Classifier) -> tuple[Data, Domain]:
     if run.data.probe:
-        return data, read(run.data.probe).for_model(data.classes, model.num_classes).joined()
+        probe = read_beside(run.data.probe, run.data.options.get("columns"))
+        return data, probe.for_model(data.classes, model.num_classes).joined()
     if data.validation is not None:
         return data, data.validation
     if data.source is None:

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Self, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from driftwise.core.settings import suggestion
+from driftwise.data.class_files import class_file
 from driftwise.data.text import split_names
 from driftwise.errors import DriftwiseError
 from driftwise.runs.spec import FROZEN, DataSpec, ModelSpec, Protocol, Run
@@ -125,15 +126,17 @@ def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
     found = dict(values)
     for key, value in values.items():
+        if key == "options" and isinstance(value, Mapping):
+            found[key] = anchored(value, folder)
         if not isinstance(value, str) or not value:
             continue
         if key == "order":
             found[key] = order(value)
         elif (
-            key in ("data", "weights", "source", "probe")
+            key in ("data", "weights", "source", "probe", "subset")
             or (key == "model" and not value.startswith(_MODEL_FAMILIES))
             or (key == "method" and ".py:" in value)
-            or (key == "classes" and value.endswith((".txt", ".json")))
+            or (key == "classes" and class_file(value, folder))
         ):
             found[key] = absolute(value, folder)
     return found

@@ -1,8 +1,11 @@
 """Reading a sweep from a TOML file."""
 
+import copy
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -18,6 +21,9 @@ FORMAT_VERSION = 1
 MOST_BYTES = 2**20
 _LISTS = ("classes", "stages", "domains", "source_domains", "corruptions", "night", "seeds")
 """The keys of a stream whose value is a list anyway. For any other, a list is a grid."""
+_TABLES = ("preprocessing", "options", "settings")
+_INNER_LISTS = ("size", "resize", "mean", "std", "layers")
+"""The same inside a stream's tables, where a list of lists is a grid."""
 
 
 class _TuningTable(Checked):
@@ -57,8 +63,8 @@ def read_sweep(path: str | os.PathLike[str]) -> Sweep:
     streams: dict[str, StreamSpec] = {}
     labels: dict[str, list[str]] = {}
     for name, table in stream_tables(content, file).items():
-        for label, point in grid(name, table, _LISTS):
-            streams[label] = parse(StreamSpec, anchored(table | point, file.parent), f"{file}, stream '{name}'")
+        for label, values in _stream_grid(name, table):
+            streams[label] = parse(StreamSpec, anchored(values, file.parent), f"{file}, stream '{name}'")
             labels.setdefault(name, []).append(label)
         check_size(len(streams))
     if isinstance(methods, str) or (isinstance(methods, list) and all(isinstance(name, str) for name in methods)):
@@ -94,6 +100,28 @@ def check_settings(sweep: Sweep) -> None:
             raise DriftwiseError(
                 f"The stream '{name}' has settings for {min(unused)}, which is not among the methods. Add or remove it."
             )
+
+
+def _stream_grid(name: str, table: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The label and keys of each stream that the lists in `table` make, also those in its inner tables."""
+    axes = dict(_axes(table))
+    places = {".".join(place): place for place in axes}
+    for label, point in grid(name, {key: axes[place] for key, place in places.items()}):
+        values = copy.deepcopy(table)
+        for key, value in point.items():
+            *outer, last = places[key]
+            reduce(getitem, outer, values)[last] = value
+        yield label, values
+
+
+def _axes(table: Mapping[str, Any], above: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], list[Any]]]:
+    for key, value in table.items():
+        if isinstance(value, dict) and (above or key in _TABLES):
+            yield from _axes(value, (*above, key))
+        elif isinstance(value, list):
+            nested = any(isinstance(each, list) for each in value)
+            if (nested or key not in _INNER_LISTS) if above else key not in _LISTS:
+                yield (*above, key), value
 
 
 def _tables(value: Any, key: str, path: Path) -> dict[str, dict[str, Any]]:

@@ -4,19 +4,21 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
+from decimal import Decimal
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from PIL import Image
-from pydantic import BaseModel, BeforeValidator, ConfigDict, FiniteFloat, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat, ValidationError
 from pydantic.dataclasses import dataclass
 
 from driftwise.data.collection import Data
 from driftwise.data.images import open_image
 from driftwise.data.readers.common import day_or_night, find_file, group_rows
 from driftwise.data.readers.crops import Box, crop_domain
-from driftwise.data.text import is_number, listing, read_text
+from driftwise.data.readers.listed_files import find_listed
+from driftwise.data.text import is_number, listing, one_spelling, read_text
 from driftwise.errors import DriftwiseError
 
 Schema = TypeVar("Schema", bound=BaseModel)
@@ -38,6 +40,9 @@ class CocoImage(BaseModel):
     def field(self, name: str) -> Any:
         return getattr(self, name) if name in CocoImage.model_fields else (self.model_extra or {}).get(name)
 
+    def text(self, name: str) -> str:
+        return "" if self.field(name) is None else str(self.field(name)).strip()
+
 
 @dataclass(slots=True)
 class CocoAnnotation:
@@ -53,7 +58,8 @@ class CocoAnnotation:
 class CocoCategory(BaseModel):
     model_config = ConfigDict(coerce_numbers_to_str=True, str_strip_whitespace=True)
     id: Id
-    name: str
+    name: Annotated[str, Field(min_length=1)]
+    supercategory: Any = None
 
 
 class Coco(BaseModel):
@@ -69,30 +75,50 @@ def read_json(path: Path, schema: type[Schema], kind: str) -> Schema:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"])) or "the file"
         raise DriftwiseError(
-            f"{path} is not {kind}. At {place}: {first['msg']}. Mend it, or export it again."
+            f"{path} is not {kind}. At {place}: {first['msg']}. Mend it, or export it again in that format."
         ) from error
 
 
 def read_coco(path: Path, domain_field: str | None = None) -> Data:
     coco = read_json(path, Coco, "a COCO detection file")
-    categories = sorted(coco.categories, key=lambda category: (isinstance(category.id, str), category.id))
-    classes = tuple(dict.fromkeys(category.name for category in categories))
+    names = _category_names(path, coco)
+    classes = tuple(dict.fromkeys(names.values()))
     kept = [each for each in coco.annotations if not each.iscrowd and min(each.bbox[2:]) > 0]
-    labels = {category.id: classes.index(category.name) for category in categories}
+    labels = {id: classes.index(name) for id, name in names.items()}
     boxes = defaultdict(list)
     for each, box in zip(kept, coco_boxes(path, coco, kept, labels), strict=True):
         boxes[each.image_id].append(box)
     images = [image for image in _in_time_order(coco.images) if boxes[image.id]]
     if not images:
         raise DriftwiseError(f"{path} has no boxes. Give a COCO file with annotations.")
-    open_frame = frame_opener(_image_folder(path, images), images)
+    folder, files, moved = _image_files(path, images)
+    open_frame = frame_opener(folder, images, files)
     rows, note = group_rows(_domain_names(path, images, domain_field))
     domains = tuple(
         crop_domain(name, [box for row in own for box in boxes[images[row].id]], open_frame, group=day_or_night(name))
         for name, own in rows.items()
     )
     left_out = len(coco.annotations) - len(kept)
-    return Data(domains, classes).noting(note, f"{left_out} crowd or empty boxes are left out." if left_out else None)
+    return Data(domains, classes).noting(
+        note, moved, f"{left_out} crowd or empty boxes are left out." if left_out else None
+    )
+
+
+def _category_names(path: Path, coco: Coco) -> dict[int | str, str]:
+    """By id, in the order of the ids."""
+    # Roboflow lists the project itself as category 0, above all the others and without a box.
+    unused = {0} - {each.category_id for each in coco.annotations}
+    parents = {str(each.supercategory) for each in coco.categories if each.id != 0}
+    categories = [each for each in coco.categories if not (each.id in unused and parents == {each.name})]
+    categories.sort(key=lambda category: (isinstance(category.id, str), category.id))
+    names: dict[int | str, str] = {}
+    for category, name in zip(categories, one_spelling([each.name for each in categories]), strict=True):
+        if names.setdefault(category.id, name) != name:
+            raise DriftwiseError(
+                f"The categories {names[category.id]!r} and {name!r} in {path} share the id {category.id}. "
+                "Give each its own."
+            )
+    return names
 
 
 def coco_boxes(path: Path, coco: Coco, annotations: Sequence[CocoAnnotation], labels: Mapping[Any, int]) -> list[Box]:
@@ -111,25 +137,31 @@ def coco_boxes(path: Path, coco: Coco, annotations: Sequence[CocoAnnotation], la
     return boxes
 
 
-def frame_opener(folder: Path, images: Sequence[CocoImage]) -> Callable[[str], Image.Image]:
+def frame_opener(
+    folder: Path, images: Sequence[CocoImage], files: Mapping[str, str | None] | None = None
+) -> Callable[[str], Image.Image]:
+    """`files` says where below `folder` each listed name is, if not under that name."""
     sizes = {image.file_name: (image.width, image.height) for image in images if image.width and image.height}
-    return partial(_open_frame, folder, sizes)
+    return partial(_open_frame, folder, files or {}, sizes)
 
 
-def _open_frame(folder: Path, sizes: Mapping[str, tuple[float, float]], file: str) -> Image.Image:
+def _open_frame(
+    folder: Path, files: Mapping[str, str | None], sizes: Mapping[str, tuple[float, float]], file: str
+) -> Image.Image:
+    path = folder / (files.get(file) or file)
     # Some annotation tools ignore EXIF's rotation. The size that they wrote down shows it.
     for upright in (True, False):
-        frame = open_image(folder / (find_file(folder, file) or file), upright=upright)
+        frame = open_image(path, upright=upright)
         if sizes.get(file, frame.size) == frame.size:
             return frame
     raise DriftwiseError(
-        f"{folder / file} is {frame.width}×{frame.height}, but its boxes were drawn at {sizes[file][0]:g}×"
+        f"{path} is {frame.width}×{frame.height}, but its boxes were drawn at {sizes[file][0]:g}×"
         f"{sizes[file][1]:g}. Give the images at the size at which they were annotated."
     )
 
 
 def _shared_field(images: Sequence[CocoImage], candidates: Sequence[str]) -> str | None:
-    return next((name for name in candidates if all(image.field(name) not in (None, "") for image in images)), None)
+    return next((name for name in candidates if all(image.text(name) for image in images)), None)
 
 
 def _in_time_order(images: Sequence[CocoImage]) -> list[CocoImage]:
@@ -141,14 +173,14 @@ def _in_time_order(images: Sequence[CocoImage]) -> list[CocoImage]:
     times = [_time(image, field) for image in images]
     if not sequence and field in _FRAME_FIELDS and len(set(times)) < len(times):
         return list(images)  # The numbers start again, in videos that no field tells apart.
-    rows, _ = group_rows([str(image.field(sequence)) if sequence else "" for image in images])
+    rows, _ = group_rows(one_spelling([image.text(sequence) if sequence else "" for image in images]))
     return [images[row] for own in rows.values() for row in sorted(own, key=times.__getitem__)]
 
 
-def _time(image: CocoImage, field: str) -> float:
-    text = str(image.field(field)).strip()
-    if re.fullmatch(r"-?\d+(\.\d*)?", text):
-        return float(text)
+def _time(image: CocoImage, field: str) -> Decimal | float:
+    text = image.text(field)
+    if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?", text):
+        return Decimal(text)  # A float cannot tell nanoseconds apart.
     try:
         # EXIF writes 2020:01:31, and some exporters 2020/01/31.
         moment = datetime.fromisoformat(re.sub(r"^(\d{4})[:/](\d\d)[:/]", r"\1-\2-", text))
@@ -164,24 +196,28 @@ def _domain_names(path: Path, images: Sequence[CocoImage], field: str | None) ->
     field = field or _shared_field(images, ("domain", "sequence"))
     if field is None:
         return [path.stem] * len(images)
-    if lacking := next((image for image in images if image.field(field) in (None, "")), None):
+    if lacking := next((image for image in images if not image.text(field)), None):
         raise DriftwiseError(
             f"{lacking.file_name} has no '{field}' in {path}. Take the domains from a field that every image has: "
             f"{listing(name for name in lacking.model_extra or () if _shared_field(images, [name]))}."
         )
-    return [str(image.field(field)).strip() for image in images]
+    return one_spelling([image.text(field) for image in images])
 
 
-def _image_folder(path: Path, images: Sequence[CocoImage]) -> Path:
-    """Beside the file, or where COCO's own layout has them: annotations/instances_val.json and val/."""
-    files = [image.file_name for image in images]
-    split = path.stem.rpartition("_")[2]
-    bases = (path.parent, path.resolve().parent.parent)
-    folders = [base / below for base in bases for below in ("", split, f"images/{split}", "images", "data")]
-    folder = next((folder for folder in folders if find_file(folder, files[0])), path.parent)
-    if missing := [file for file in files if not find_file(folder, file)]:
+def _image_files(path: Path, images: Sequence[CocoImage]) -> tuple[Path, dict[str, str | None], str | None]:
+    """The images' folder, each one's file in it, and perhaps a note.
+
+    They are beside the file, or where COCO's own layout has them: annotations/instances_val.json and val/.
+    """
+    names = [image.file_name for image in images]
+    splits = dict.fromkeys((path.stem.partition("_")[2], path.stem.rpartition("_")[2]))
+    below = ["", *(place for split in splits for place in (split, f"images/{split}")), "images", "data"]
+    folders = [base / place for base in (path.parent, path.resolve().parent.parent) for place in below]
+    folder = next((folder for folder in folders if find_file(folder, names[0])), path.parent)
+    files, note = find_listed(path, folder, names)
+    if missing := [name for name, file in files.items() if not file]:
         raise DriftwiseError(
             f"{path} lists images that are not in {folder}: {listing(missing, 3)}. "
-            f"Put them there, or all of them in a folder 'images' or '{split}' beside the file or beside its folder."
+            "Put them there, or all of them in a folder 'images' beside the file."
         )
-    return folder
+    return folder, files, note

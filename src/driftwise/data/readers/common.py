@@ -21,6 +21,10 @@ _DAY_AND_NIGHT = {"day": "day", "daytime": "day", "night": "night", "nighttime":
 _natural = natsort_keygen(alg=ns.IGNORECASE)
 
 
+class UnfitOption(DriftwiseError):
+    """The data is not of the form that an option of `read` describes."""
+
+
 def is_junk(name: str) -> bool:
     """Left by an operating system or a tool."""
     return name.startswith(".") or name.lower() in _JUNK

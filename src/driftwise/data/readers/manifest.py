@@ -1,143 +1,141 @@
 """A CSV manifest with the columns path, label and perhaps domain, as a person or a spreadsheet saves it."""
 
-import csv
-import io
-import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from driftwise.data.collection import Data
-from driftwise.data.readers.common import file_domain, find_file, group_rows, number_classes
-from driftwise.data.text import is_number, listing, name_key, read_text, tidy, whole_number
+from driftwise.data.images import IMAGE_SUFFIXES
+from driftwise.data.readers.common import UnfitOption, file_domain, group_rows, number_classes, suffix
+from driftwise.data.readers.listed_files import find_listed
+from driftwise.data.tables import find_column, find_header, table_rows
+from driftwise.data.text import is_number, listing, name_key, one_spelling, read_text, split_names, tidy, whole_number
 from driftwise.errors import DriftwiseError
 
 MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt")
-# The first name of each is the proper one, and wins where a file has several.
-_COLUMNS = {
+# The headings that the user names, as {"label": "species"} or "label=species,domain=site".
+Columns = str | Mapping[str, str] | None
+# Each row's line number, and its cells by column.
+Rows = list[tuple[int, dict[str, str]]]
+
+# The first heading of each is the proper one, and wins where a file has several.
+_HEADINGS = {
     "path": ("path", "filepath", "file path", "image path", "filename", "file name", "file", "image"),
-    "label": ("label", "class", "class name", "category", "target"),
+    "label": ("label", "class", "class name", "category", "target", "choice", "classid", "class id"),
     "domain": ("domain",),
+    "box": ("xmin", "x min", "x1", "bbox", "bbox x", "bbox x1", "roi.x1"),
 }
-_HEADER_WITHIN = 30
 _NO_NAME = r"[-−+(]?[\d., ]*(e[-+]\d+)?[-)%]?|n/?a|nan|null|none|-?inf(inity)?"
-_SPREADSHEET_ERRORS = ("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!")
+# What spreadsheets, pandas and databases write for a missing value, and the JSON that tools write for several labels.
+_NO_LABEL = r"(?i:#?n/a)|NA|<NA>|NaN|nan|NULL|null|#(DIV/0|VALUE|REF|NUM|NULL)!|#NAME\?|[\[{].*[\"',].*[\]}]|\[\]"
 
 
-def read_manifest(path: Path) -> Data:
-    rows = _rows(path, ("path", "label"))
-    items = _existing(path, rows)
+def read_manifest(path: Path, columns: Columns = None) -> Data:
+    rows = _rows(path, ("path", "label"), columns)
+    items, moved = _existing(path, rows)
+    if "box" in rows[0][1] and len(set(items)) < len(items):
+        raise DriftwiseError(
+            f"{path} has a row for each box, but a manifest labels whole images. Export the boxes as COCO JSON."
+        )
     labels, classes = _labels(path, rows)
     named = "domain" in rows[0][1] and any(row["domain"] for _, row in rows)
-    groups, note = group_rows(_one_spelling(path, rows, "domain") if named else [path.stem] * len(rows))
+    groups, note = group_rows(one_spelling(_filled(path, rows, "domain")) if named else [path.stem] * len(rows))
     domains = tuple(
         file_domain(name, path.parent, [items[row] for row in own], labels[own]) for name, own in groups.items()
     )
-    mixed = classes and len(classes) > sum(map(is_number, classes)) > len(classes) / 2
-    words = listing((repr(name) for name in classes or () if not is_number(name)), 5)
-    return Data(domains, classes).noting(note, f"The labels are read as names, because of {words}." if mixed else None)
+    return Data(domains, classes).noting(note, moved, *_doubts(classes or ()))
 
 
-def is_manifest(path: Path) -> bool:
-    return bool(_headers(read_text(path), path, ("path", "label")))
+def is_manifest(path: Path, columns: Columns = None) -> bool:
+    headings = _HEADINGS | _named(columns)
+    lines = read_text(path).split("\n")
+    return bool(find_header(lines, lambda keys: all(set(headings[name]) & set(keys) for name in ("path", "label"))))
 
 
-def manifest_paths(path: Path) -> list[str]:
-    """The images of a manifest that need not have labels, relative to its folder."""
-    return _existing(path, _rows(path, ("path",)))
+def manifest_paths(path: Path, columns: Columns = None) -> tuple[list[str], str | None]:
+    """The images of a manifest that need not have labels, relative to its folder, and perhaps a note."""
+    return _existing(path, _rows(path, ("path",), columns))
 
 
-def _rows(path: Path, needed: Sequence[str]) -> list[tuple[int, dict[str, str]]]:
-    """Each row's line number and its cells by column."""
-    text = read_text(path)
-    headers = _headers(text, path, needed)
-    if not headers:
-        first = next((line for line in text.splitlines() if line.strip()), "")[:80]
-        raise DriftwiseError(
-            f"{path} has no header with the column{'s' * (len(needed) > 1)} {' and '.join(needed)}; it begins "
-            f"with {first!r}. Add the line '{','.join(needed)}' above the rows."
+def _named(columns: Columns) -> dict[str, tuple[str]]:
+    given = (
+        columns.items()
+        if isinstance(columns, Mapping)
+        else (p.partition("=")[::2] for p in split_names(str(columns or "")))
+    )
+    named = {name_key(name): (name_key(str(heading)),) for name, heading in given}
+    if named.keys() - {"path", "label", "domain"} or ("",) in named.values():
+        raise DriftwiseError(f"--columns cannot be {columns!r}. Give any of path=HEADING,label=HEADING,domain=HEADING.")
+    return named
+
+
+def _rows(path: Path, needed: Sequence[str], given: Columns) -> Rows:
+    lines, named = read_text(path).split("\n"), _named(given)
+    headings = _HEADINGS | named
+    found = find_header(lines, lambda keys: sum(not set(headings[name]).isdisjoint(keys) for name in needed))
+    if found is None:
+        raise UnfitOption(
+            f"{path} has no header with {' or '.join(headings[name][0] for name in needed)}; it begins with "
+            f"{next(filter(str.strip, lines), '')[:80]!r}. Add the line '{','.join(needed)}' above the rows. If it has "
+            f"other headings, name them with --columns {','.join(f'{name}=HEADING' for name in needed)}."
         )
-    _, separator, header_line, header = max(headers, key=lambda found: (found[0], -found[2]))
-    columns = {name: column for name in _COLUMNS if (column := _column(header, name)) is not None}
-    keys = [name_key(cell) for cell in header]
-    if twice := [name for name, column in columns.items() if keys.count(keys[column]) > 1]:
-        raise DriftwiseError(f"{path} has two columns called {twice[0]}. Remove or rename one.")
-    rows = []
-    for line, cells in _cells(text, separator, path):
-        if line <= header_line or cells == header:
-            continue
-        if any(cells[len(header) :]):
-            raise DriftwiseError(
-                f"{path}, line {line}, has more cells than the header. Put quotes around a cell with {separator!r}."
-            )
-        cells += [""] * len(header)
-        row = {name: cells[column] for name, column in columns.items()}
-        if any(row.values()) and not (cells[0].startswith(("#", "```")) and not any(cells[1:])):
-            rows.append((line, row))
-    if not rows:
+    (_, header), *body = table_rows(lines, *found, path)
+    columns = {name: at for name in headings if (at := find_column(header, headings[name], path)) is not None}
+    if lacking := next(
+        (name for name in (*needed, *(named if "label" in needed else ())) if name not in columns), None
+    ):
+        raise UnfitOption(
+            f"{path} has no column '{headings[lacking][0]}'. Choose one with --columns {lacking}=HEADING, from: "
+            f"{listing(filter(None, header))}."
+        )
+    for numbers in (numbers for numbers, _ in body if len(numbers) > 1):
+        cells = [lines[number - 1].split(found[1])[columns["path"] :][:1] for number in numbers]
+        if sum(suffix("".join(cell).strip(' "')) in IMAGE_SUFFIXES for cell in cells) > 1:
+            raise DriftwiseError(f"{path}, line {numbers[0]}: a quote joins several rows. Close it in that line.")
+    rows = [(numbers[0], {name: cells[at] for name, at in columns.items()}) for numbers, cells in body]
+    if not (rows := [(line, row) for line, row in rows if any(row.values())]):
         raise DriftwiseError(f"{path} lists no images. Add a row for each below the header.")
     return rows
 
 
-def _headers(text: str, path: Path, needed: Sequence[str]) -> list[tuple[int, str, int, list[str]]]:
-    """Each way to read one of the first lines as the header: its width, the separator, the line and the cells."""
-    return [
-        (len(cells), separator, line, cells)
-        for separator in ",;\t|"
-        for line, cells in itertools.islice(_cells(text, separator, path), _HEADER_WITHIN)
-        if all(_column(cells, name) is not None for name in needed)
-    ]
-
-
-def _cells(text: str, separator: str, path: Path) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    try:
-        for cells in reader:
-            if any(cells := [cell.strip() for cell in cells]):
-                yield reader.line_num, cells
-    except csv.Error as error:
-        raise DriftwiseError(f"{path}, line {reader.line_num}: {error}. Look for an unclosed quote.") from error
-
-
-def _column(header: Sequence[str], name: str) -> int | None:
-    keys = [name_key(cell) for cell in header]
-    return next((keys.index(alias) for alias in _COLUMNS[name] if alias in keys), None)
-
-
-def _existing(path: Path, rows: Sequence[tuple[int, dict[str, str]]]) -> list[str]:
-    found = [find_file(path.parent, row["path"]) for _, row in rows]
-    missing = [f"{row['path'][:200]!r} (line {n})" for (n, row), item in zip(rows, found, strict=True) if not item]
-    if missing:
+def _existing(path: Path, rows: Rows) -> tuple[list[str], str | None]:
+    found, note = find_listed(path, path.parent, [row["path"] for _, row in rows])
+    if missing := [f"{row['path'][:200]!r} (line {line})" for line, row in rows if not found[row["path"]]]:
         raise DriftwiseError(
             f"{path} lists images that do not exist: {listing(missing, 3)}. "
             f"Paths are relative to {path.resolve().parent}. Mend or remove those rows."
         )
-    return [item for item in found if item]
+    return [item for _, row in rows if (item := found[row["path"]])], note
 
 
-def _labels(path: Path, rows: Sequence[tuple[int, dict[str, str]]]) -> tuple[np.ndarray, tuple[str, ...] | None]:
-    numbers = [whole_number(row["label"]) for _, row in rows]
-    if None not in numbers:
-        return np.array(numbers, dtype=np.int64), None
-    others = [(line, row["label"]) for (line, row), number in zip(rows, numbers, strict=True) if number is None]
+def _labels(path: Path, rows: Rows) -> tuple[np.ndarray, tuple[str, ...] | None]:
+    labels = _filled(path, rows, "label")
+    numbers = {label: whole_number(label) for label in labels}
+    if not (others := [label for label, number in numbers.items() if number is None]):
+        return np.array([numbers[label] for label in labels], dtype=np.int64), None
     # Words beside numbers are names, as in character recognition, and so are long numbers such as product codes.
-    words = [label for _, label in others if not re.fullmatch(_NO_NAME, tidy(label), re.IGNORECASE)]
-    for line, label in others:
-        if label in _SPREADSHEET_ERRORS or not (words or label.isdigit()):
+    words = any(not re.fullmatch(_NO_NAME, tidy(label), re.IGNORECASE) for label in others)
+    for label in others:
+        if re.fullmatch(_NO_LABEL, tidy(label)) or not (words or label.isdigit()):
             raise DriftwiseError(
-                f"{path}, line {line}: the label is {label!r}. Write a name, or a number from 0 in plain digits."
+                f"{path}, line {rows[labels.index(label)][0]}: the label is {label[:80]!r}, which names no single "
+                "class. Write a name, or a number from 0 in plain digits, or remove the row."
             )
-    return number_classes(_one_spelling(path, rows, "label"))
+    plain = {label: str(number) for label, number in numbers.items() if number is not None and not is_number(label)}
+    return number_classes(one_spelling([plain.get(label, label) for label in labels]))
 
 
-def _one_spelling(path: Path, rows: Sequence[tuple[int, dict[str, str]]], column: str) -> list[str]:
-    """A column's names, with "Cat" and "cat" both spelled as the first of them is."""
-    spelling: dict[str, str] = {}
-    for line, row in rows:
-        if not row[column]:
-            raise DriftwiseError(f"{path}, line {line}: the {column} is empty. Fill it in, or remove the row.")
-    # One-letter classes, as in character recognition, do differ by case.
-    keys = {name: name if len(name) == 1 else name_key(name) for name in {row[column] for _, row in rows}}
-    return [spelling.setdefault(keys[row[column]], tidy(row[column])) for _, row in rows]
+def _filled(path: Path, rows: Rows, column: str) -> list[str]:
+    if line := next((line for line, row in rows if not row[column]), None):
+        raise DriftwiseError(f"{path}, line {line}: the {column} is empty. Fill it in, or remove the row.")
+    return [row[column] for _, row in rows]
+
+
+def _doubts(classes: Sequence[str]) -> list[str]:
+    """Notes on labels that may be mistakes."""
+    words = [repr(name) for name in classes if not is_number(name)]
+    mixed = [f"The labels are read as names, because of {listing(words, 5)}."] * (0 < len(words) < len(classes) / 2)
+    blank = [name for name in classes if name in ("None", "-", "?", "-1")]
+    return mixed + [f"The label {name!r} is read as a class. Remove its rows if it means no label." for name in blank]
