@@ -21,8 +21,15 @@ from driftwise.data.readers.manifest import MANIFEST_SUFFIXES, Columns, is_manif
 from driftwise.data.text import read_text
 from driftwise.errors import DriftwiseError
 
-_LABEL_FILES = ("labels.csv", "manifest.csv", "annotations.json", "_annotations.coco.json")
-_LABEL_FILES += ("result.json", "labels.json")  # Label Studio's and FiftyOne's
+# The last three are Roboflow's, Label Studio's and FiftyOne's.
+_LABEL_FILES = {
+    "labels.csv",
+    "manifest.csv",
+    "annotations.json",
+    "_annotations.coco.json",
+    "result.json",
+    "labels.json",
+}
 _APPLIES_TO = {
     "columns": "CSV manifests",
     "domain_field": "COCO files (for a manifest, write --columns domain=HEADING)",

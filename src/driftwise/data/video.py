@@ -98,7 +98,8 @@ def _as_shown(frame: Any, pixel_shape: Fraction | None, path: Path) -> Image.Ima
         check_size(width := max(1, round(image.width * pixel_shape)), image.height, path)
         image = image.resize((width, image.height))
     # frame.side_data would tie the frame into a reference cycle, which keeps its pixels until the next collection.
-    if (matrix := SideDataContainer(frame).get("DISPLAYMATRIX")) is None:
+    matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
+    if matrix is None:
         return image
     a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
     if a * d < b * c:

@@ -187,8 +187,8 @@ def _matched(data: Data, spec: DataSpec, model: Classifier) -> Data:
 
 def _with_probe(data: Data, run: Run, model: Classifier) -> tuple[Data, Domain]:
     if run.data.probe:
-        probe = read_beside(run.data.probe, run.data.options.get("columns"))
-        return data, probe.for_model(data.classes, model.num_classes).joined()
+        given = read_beside(run.data.probe, run.data.options.get("columns"))
+        return data, given.for_model(data.classes, model.num_classes).joined()
     if data.validation is not None:
         return data, data.validation
     if data.source is None:
