@@ -1,4 +1,4 @@
-"""Keep an image classifier accurate while its input drifts, without labels."""
+"""Keep a vision model accurate while its input drifts, without labels."""
 
 import importlib
 import sys

@@ -12,21 +12,27 @@ from driftwise.core.state.saving import resume
 from driftwise.core.state.storage import read_state, weights_by_digest
 from driftwise.errors import DriftwiseError
 from driftwise.methods import METHODS, resolve
+from driftwise.tasks.detection import ScoreReader
 
 
 def adapt(model: nn.Module, method: str | type[Adapter] = "auto", **options: Any) -> Adapter:
     """Make an adapter: a callable that predicts like `model` and learns from each batch. `model` is left untouched.
 
     Args:
-        model: Any trained classifier. The adapter follows its device and type.
+        model: Any trained classifier, segmenter, detector or CLIP-style model. The adapter follows its device and type.
         method: A method's name, an `Adapter` subclass, or `"file.py:Class"`.
         **options: The method's settings (`lr=1e-3`, ...), and any of these:
 
-            source: Labelled source data as the model takes it: `(images, labels)`, a Dataset or a DataLoader.
+            source: Source data as the model takes it: images, `(images, labels)`, a Dataset or a DataLoader.
             seed: Of the adapter's own random draws.
             normalization: `(mean, std)`, if the model's input is normalised. Methods that augment need to know.
             features: The module whose input is the features, if that is not the last `nn.Linear`.
             multilabel: The model's logits are independent yes-or-no answers.
+            task: "classification", "multilabel", "segmentation", "detection" or "zero_shot", if it is not recognised.
+            scores: For a detector of an unknown kind, a function from its output to (images, boxes, classes) in [0,1].
+            classes: For a CLIP-style model, the names of the classes, or the tokens of a text for each.
+            tokenizer: What turns those names into tokens. By default, the one published with a transformers model.
+            prompt: The text for a class, with {} for its name.
             augmentation: A function from a batch in [0,1] to another, in place of the method's own.
             fast: Trade exactness for speed, with bfloat16, channels-last and compilation.
             graph: On CUDA, replay steps as graphs.
@@ -42,12 +48,13 @@ def load(
     *,
     method: str | type[Adapter] | None = None,
     augmentation: Augmentation | None = None,
+    scores: ScoreReader | None = None,
     fast: bool = False,
     graph: bool = False,
 ) -> Adapter:
     """Go on from a saved state. `model` is the model that the adapter was made from, on any device.
 
-    A state file holds no code, so a method or an augmentation of your own must be passed again.
+    A state file holds no code, so a method, an augmentation or a `scores` function of your own must be passed again.
     """
     placement(model)
     saved, groups = read_state(path, weights_by_digest(unwrap(model)), unwrap(model))
@@ -58,7 +65,9 @@ def load(
         raise DriftwiseError(f"{path} was saved by the method '{saved['method']}'. Pass that one as method=.")
     if saved["custom_augmentation"] and augmentation is None:
         raise DriftwiseError(f"{path} was saved with an augmentation of your own. Pass it again as augmentation=.")
-    options = {**saved["options"], **saved["settings"], "_had_source": saved["had_source"]}
+    if saved["options"].get("scores") and scores is None:
+        raise DriftwiseError(f"{path} was saved with a function that reads the scores. Pass it again as scores=.")
+    options = {**saved["options"], "scores": scores, **saved["settings"], "_had_source": saved["had_source"]}
     adapter = kind(model, augmentation=augmentation, fast=fast, graph=graph, **options)
     resume(adapter, saved, groups)
     return adapter

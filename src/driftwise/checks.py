@@ -16,7 +16,7 @@ from driftwise.core.execution import Executor
 from driftwise.core.execution.tracing import bind, trace
 from driftwise.core.state import snapshot, state_of
 from driftwise.errors import DriftwiseError, DriftwiseWarning
-from driftwise.tasks.outputs import logits_of
+from driftwise.tasks import nested
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,16 @@ class Trial:
         return adapt(self.model, self.method, **self.options)
 
     def run(self, adapter: Adapter) -> Tensor:
-        return torch.cat([adapter(batch) for batch in self.batches])
+        return torch.cat([_logits(adapter, batch) for batch in self.batches])
 
     def used_adapter(self) -> Adapter:
         self.run(adapter := self.adapter())
         return adapter
+
+
+def _logits(adapter: Adapter, batch: Tensor, stream: Sequence[str] | None = None) -> Tensor:
+    answer = adapter(batch, stream)
+    return adapter.task.logits(answer) if adapter.task.dense else answer
 
 
 def _expect(condition: bool | Tensor, otherwise: str) -> None:
@@ -51,12 +56,13 @@ def _same(a: nn.Module, b: dict[str, Tensor]) -> bool:
 def _reloaded(adapter: Adapter, trial: Trial) -> Adapter:
     with tempfile.TemporaryDirectory() as folder:
         adapter.save(path := Path(folder) / "state.safetensors")
-        return load(path, trial.model, method=trial.method, augmentation=trial.options.get("augmentation"))
+        code: dict[str, Any] = {name: trial.options.get(name) for name in ("augmentation", "scores")}
+        return load(path, trial.model, method=trial.method, **code)
 
 
 def predicts(trial: Trial) -> None:
     adapter = trial.adapter()
-    first = adapter(trial.batches[0])
+    first = _logits(adapter, trial.batches[0])
     kept = first.clone()
     _expect(len(first) == len(trial.batches[0]) and not first.requires_grad, "logits must be detached, a row an image")
     _expect(trial.run(adapter).isfinite().all(), "logits must be finite")
@@ -100,8 +106,8 @@ def keeps_streams_apart(trial: Trial) -> None:
         if turn == 2:
             shared = _reloaded(shared, trial)
         own = [batch, 0.5 * batch.flip(0), 1 - batch]
-        together = shared(torch.stack(own, 1).flatten(0, 1), stream=names * len(batch))
-        apart = torch.stack([adapter(x) for adapter, x in zip(alone, own, strict=True)], 1).flatten(0, 1)
+        together = _logits(shared, torch.stack(own, 1).flatten(0, 1), names * len(batch))
+        apart = torch.stack([_logits(*pair) for pair in zip(alone, own, strict=True)], 1).flatten(0, 1)
         _expect(torch.allclose(together, apart, atol=1e-5), "some state is not a parameter or buffer")
     _expect(torch.equal(trial.run(shared), trial.run(trial.adapter())), "a named stream reached the unnamed one")
 
@@ -109,39 +115,45 @@ def keeps_streams_apart(trial: Trial) -> None:
 def ignores_the_callers_modes(trial: Trial) -> None:
     with torch.inference_mode(), torch.autocast(trial.batches[0].device.type, torch.bfloat16):
         adapter = trial.adapter()
-        logits = torch.cat([adapter(batch.clone()) for batch in trial.batches])
+        logits = torch.cat([_logits(adapter, batch.clone()) for batch in trial.batches])
     _expect(torch.equal(logits, trial.run(trial.adapter())), "inference_mode or autocast changed the result")
 
 
 def takes_any_batch_size(trial: Trial) -> None:
     adapter = trial.adapter()
     for size in (1, 0, 3, 1, 2):
-        logits = adapter(trial.batches[size % len(trial.batches)][:size])
-        _expect(len(logits) == size and logits.isfinite().all(), f"a batch of {size} gave no finite logits")
+        answer = adapter(trial.batches[size % len(trial.batches)][:size])
+        rows = len(answer if adapter.task.listed else adapter.task.scores(answer))
+        finite = all(part.isfinite().all() for part in nested.tensors(answer))
+        _expect(rows == size and finite, f"a batch of {size} gave no finite logits")
 
 
 def leaves_out_bad_frames(trial: Trial) -> None:
     adapter, reference, good = trial.adapter(), trial.adapter(), trial.batches[0]
-    logits = adapter(torch.cat([good[:1] * torch.nan, good, good[:1] + torch.inf]))
-    _expect(logits[[0, -1]].isnan().all(), "a non-finite image must get NaN logits")
-    _expect(torch.equal(logits[1:-1], reference(good)), "a non-finite image spoilt its batch")
+    logits = _logits(adapter, torch.cat([good[:1] * torch.nan, good, good[:1] + torch.inf]))
+    bad = logits[[0, -1]]
+    marked = adapter.task.confidence(bad) < 1e-3 if adapter.task.listed else bad.isnan().any(-1)
+    _expect(marked.all(), "a non-finite image must get NaN logits, or no boxes")
+    _expect(torch.equal(logits[1:-1], _logits(reference, good)), "a non-finite image spoilt its batch")
     _expect(torch.equal(trial.run(adapter), trial.run(reference)), "a non-finite image reached the state")
 
 
 def survives_a_dead_camera(trial: Trial) -> None:
     adapter, reference, good = trial.adapter(), trial.adapter(), trial.batches[0]
     for batch in (torch.zeros_like(good), good[:1].expand_as(good)):
-        _expect(adapter(batch).isfinite().all(), "black or stuck frames gave no finite logits")
+        _expect(_logits(adapter, batch).isfinite().all(), "black or stuck frames gave no finite logits")
     _expect(torch.equal(trial.run(adapter), trial.run(reference)), "black or stuck frames left a trace")
 
 
 def exports(trial: Trial) -> None:
-    plain = trial.used_adapter().export()
+    plain = (adapter := trial.used_adapter()).export()
     weights = snapshot(state_of(plain))
-    _expect(type(plain) is type(trial.model), "the export must be of the model's class")
-    _expect(weights.keys() == state_of(trial.model).keys(), "the export must have the model's keys")
+    if "classes" not in trial.options:  # a zero-shot model is exported as the classifier that it became
+        _expect(type(plain) is type(trial.model), "the export must be of the model's class")
+        _expect(weights.keys() == state_of(trial.model).keys(), "the export must have the model's keys")
     _expect(not any("forward" in vars(part) for part in plain.modules()), "the export has a patched layer")
-    _expect(logits_of(plain(trial.batches[0])).isfinite().all() and _same(plain, weights), "the export is not frozen")
+    logits = adapter.task.logits(plain(trial.batches[0]))
+    _expect(logits.isfinite().all() and _same(plain, weights), "the export is not frozen")
 
 
 class _TraceOnly(Executor):
@@ -158,6 +170,8 @@ class _TraceOnly(Executor):
 
 
 def can_be_captured(trial: Trial) -> None:
+    if trial.used_adapter().task.carries_more:
+        return  # such a step always runs eagerly
     adapter = trial.adapter()
     adapter.executor = executor = _TraceOnly(compile=True)
     logits = trial.run(adapter)

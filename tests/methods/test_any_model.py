@@ -100,7 +100,7 @@ MODELS = {
 NO_BATCH_NORM = {"timm vit", "transformers vit", "group norm", "layer norm", "no norm", "no stored statistics"}
 NO_AFFINE = {"no scale or shift", "no norm"}
 REFUSED = {
-    **dict.fromkeys(["bn1", "alpha_bn"], NO_BATCH_NORM),
+    **dict.fromkeys(["bn1", "alpha_bn", "norm", "dua"], NO_BATCH_NORM),
     **dict.fromkeys(["tent", "sar"], NO_AFFINE),
     **dict.fromkeys(["eata", "rdumb", "roid", "cmf", "deyo", "rotta"], NO_AFFINE | {"multi-label"}),
     **{name: {"multi-label"} for name in ("rmt", "lame", "adacontrast")},

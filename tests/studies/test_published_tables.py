@@ -68,4 +68,4 @@ def test_each_benchmark_gets_its_own_published_settings():
 
 
 def test_the_gauntlet_has_every_method():
-    assert {"source", *find_study("gauntlet").methods} == set(METHODS)
+    assert {"source", "norm", "dua", *find_study("gauntlet").methods} == set(METHODS)

@@ -18,12 +18,15 @@ from driftwise.core.health.guard import Guard
 from driftwise.core.health.monitor import Health, Monitor
 from driftwise.core.input.feeding import feed
 from driftwise.core.input.intake import Intake, Normalization
+from driftwise.core.input.notices import Notices
 from driftwise.core.input.source import Source, SourceData
 from driftwise.core.learning.augmentation import cotta_views
 from driftwise.core.learning.random import Random
-from driftwise.core.model.cloning import aliases, clone, unwrap
+from driftwise.core.model.cloning import aliases, clone, plain_copy, unwrap
 from driftwise.core.model.description import Description
+from driftwise.core.model.fidelity import UsersModel
 from driftwise.core.model.network import Network, Running
+from driftwise.core.model.normalization import BatchStatistics
 from driftwise.core.model.probing import Shapes, placement, probe
 from driftwise.core.model.weights import HALF_PRECISION, named_tensors, once_for_each_memory, shareable_copy
 from driftwise.core.named_streams import Streams
@@ -32,7 +35,10 @@ from driftwise.core.state.layout import Places
 from driftwise.core.state.storage import weights_by_digest
 from driftwise.core.state.streams import StreamStates
 from driftwise.errors import DriftwiseError, DriftwiseWarning
-from driftwise.tasks import MultiLabel, SingleLabel, Task
+from driftwise.tasks import MultiLabel, SingleLabel, Task, nested
+from driftwise.tasks.detection import ScoreReader
+from driftwise.tasks.recognition import Expectation
+from driftwise.tasks.zero_shot import PROMPT, Classes, ZeroShotClassifier, tokenize
 
 Augmentation = Callable[[Tensor], Tensor]
 
@@ -51,6 +57,8 @@ class Adapter(nn.Module):
     """Whether some setting makes the method use source data."""
     uses_features: ClassVar[bool] = False
     handles_multilabel: ClassVar[bool] = False
+    dense_tasks: ClassVar[tuple[str, ...]] = ()
+    """Which of "segmentation" and "detection" the method can do. A model of another dense task is refused."""
     shares_weights: ClassVar[bool] = False
     """A promise to write only to weights that came from `trainable` or `follow`, so that the rest can be held once.
     It is not inherited, since a subclass may write to any."""
@@ -90,7 +98,16 @@ class Adapter(nn.Module):
         """What an exported model cannot carry over, besides going on adapting."""
         return []
 
+    @property
+    def uses_batch_statistics(self) -> bool:
+        """Whether an image's answer rests on the rest of its batch, so that small or one-class batches do harm."""
+        return any(isinstance(norm, BatchStatistics) for norm in self.predictor.norms)
+
     # What follows from that.
+
+    def warn_idle(self, cause: str, remedy: str) -> None:
+        """Say, once, that the method can do nothing for this model or input. Call it outside captured pieces."""
+        self._notices.once(f"{self.name} can do nothing here: {cause}. {remedy}")
 
     @classmethod
     def configure(cls, **settings: Any) -> Any:
@@ -106,6 +123,11 @@ class Adapter(nn.Module):
         normalization: Normalization | None = None,
         features: str | None = None,
         multilabel: bool = False,
+        task: str | None = None,
+        scores: ScoreReader | None = None,
+        classes: Classes | None = None,
+        tokenizer: Callable[..., Any] | None = None,
+        prompt: str = PROMPT,
         augmentation: Augmentation | None = None,
         fast: bool = False,
         graph: bool = False,
@@ -123,8 +145,9 @@ class Adapter(nn.Module):
         device, self._dtype = placement(model)
         if not (isinstance(seed, Random) or (isinstance(seed, Integral) and 0 <= int(seed) < 2**63)):
             raise DriftwiseError(f"The seed cannot be {seed!r}. Give a whole number, 0 or more.")
-        if multilabel and not self.handles_multilabel:
-            raise DriftwiseError(f"{self.name} assumes one class an image. For a multi-label head use auto or tent.")
+        expected = Expectation.of(unwrap(model), task, multilabel, scores, classes is not None)
+        self._require_task(expected.kind or SingleLabel)
+        tokens = None if classes is None else tokenize(unwrap(model), classes, tokenizer, prompt)
         if not self.has_source:
             self.without_source()
         if augmentation is not None:
@@ -133,7 +156,8 @@ class Adapter(nn.Module):
         self._augmentation = (augmentation,)
         self._lock = Lock()
         self._checked_sizes: set[torch.Size] = set()
-        self._running = Running(features=features, task=MultiLabel() if multilabel else None)
+        self._running = Running(features=features, expected=expected)
+        self._notices = Notices()
         self._fast = fast
         self._places: Places = {}
         self._initial: State = {}
@@ -141,9 +165,14 @@ class Adapter(nn.Module):
         self.random = seed if isinstance(seed, Random) else Random(int(seed))
         with self._lock.on(device), own_draws(self.random.seed):
             self._model_digests = frozenset(weights_by_digest(unwrap(model)))
+            self._users_model = UsersModel(unwrap(model), () if tokens else self._model_digests)
+            if tokens:
+                model = ZeroShotClassifier(plain_copy(model), tokens)
             self._original = (shareable_copy(model),)
             parts_from = self._original[0] if self.shares_weights else model
-            self.intake = Intake(normalization, self.needs_images(), torch.promote_types(self._dtype, torch.float32))
+            volumes = any(isinstance(part, nn.Conv3d) for part in model.modules())
+            precise = torch.promote_types(self._dtype, torch.float32)
+            self.intake = Intake(normalization, self.needs_images(), precise, volumes)
             self._predictor = (self.build(parts_from),)
             trains = any(parameter.requires_grad for parameter in self.parameters())
             self.monitor = Monitor(self.predictor, trains, parts_from) if monitor or guard else None
@@ -152,13 +181,16 @@ class Adapter(nn.Module):
             if self.uses_features or features:
                 self.predictor.feature_layers()
             if source is not None:
-                self._learn_source(Source(source, self.intake, self.random, multilabel))
+                self._learn_source(Source(source, self.intake, self.random))
             self._start_from(self._layout.tensors(Scope.STREAM))
         self._options = {
             "seed": self.random.seed,
             "normalization": self.intake.normalization,
             "features": features,
-            "multilabel": multilabel,
+            "multilabel": expected.kind is MultiLabel,
+            "task": task,
+            "scores": scores is not None,
+            "classes": tokens,
             "monitor": monitor or guard,
             "guard": guard,
         }
@@ -169,28 +201,34 @@ class Adapter(nn.Module):
 
     @property
     def task(self) -> Task:
-        """The kind of output. It is recognised from the first image, and taken for single-label until then."""
-        return self._running.task or SingleLabel()
+        """The kind of output. If only an image can show it, it is taken for single-label until the first."""
+        return self._running.task or (self._running.expected.kind or SingleLabel)()
 
     @property
     def streams(self) -> Streams:
         """The named streams. `adapter.streams["yard"]` has `health`, `reset`, `save` and `export`."""
         return Streams(self)
 
-    def forward(self, batch: Tensor, stream: str | Sequence[str] | None = None) -> Tensor:
+    def forward(self, batch: Tensor | Sequence[Tensor], stream: str | Sequence[str] | None = None) -> Any:
         """Predict the batch, and learn from it. An image with NaN or infinite values gets a row of NaN.
 
+        A classifier's answer is a tensor; a segmenter's or detector's has the form of the model's own output.
         `stream` names the batch's stream, or each image's. Each stream adapts as if it had the adapter to itself.
         """
         with self._exclusive():
-            return feed(self, batch, stream).to(self._dtype)
+            answer = feed(self, batch, stream)
+        return nested.map_tensors(lambda part: part.to(self._dtype) if part.is_floating_point() else part, answer)
 
     def augment(self, x: Tensor, default: Callable[..., Tensor] = cotta_views, **options: Any) -> Tensor:
         """`x` augmented as [0,1] images: by the user's function, or else by `default(images, random, **options)`."""
-        images, (custom,) = self.intake.to_unit(x), self._augmentation
-        if custom is None:
-            return self.intake.from_unit(default(images, self.random, **options))
-        return self.intake.from_unit(torch.cat([custom(images) for _ in range(options.get("views", 1))]))
+        (custom,) = self._augmentation
+
+        def change(images: Tensor) -> Tensor:
+            if custom is None:
+                return default(images, self.random, **options)
+            return torch.cat([custom(images) for _ in range(options.get("views", 1))])
+
+        return self.intake.from_unit(self.intake.on_frames(change, self.intake.to_unit(x)))
 
     def reset(self) -> None:
         """Become equal to a newly made adapter, which has no named streams."""
@@ -277,25 +315,56 @@ class Adapter(nn.Module):
     def _weights(self) -> list[Tensor]:
         return [tensor for _, tensor in named_tensors(self._original[0])]
 
+    def _require_task(self, kind: type[Task]) -> None:
+        if kind is MultiLabel and not self.handles_multilabel:
+            raise DriftwiseError(f"{self.name} assumes one class an image. For a multi-label head use auto or tent.")
+        if kind.dense and kind.name not in self.dense_tasks:
+            raise DriftwiseError(
+                f"{self.name} cannot adapt a model for {kind.name}. Use auto, norm or dua, which work for every task."
+            )
+
     def _learn_source(self, source: Source) -> None:
-        source.classes = self._accept(source.load(torch.tensor([0]))[0]).classes
+        source.classes = self._accept(source.images(torch.tensor([0]))).classes
+        source.task = self.task
+        source.load(torch.tensor([0]))  # labels of the wrong form show now, whether or not the method uses them
         if self.monitor is not None:
+            most, at_once = (16, 1) if self.task.dense else (256, 32)
             # Evenly spaced rows use no random draw, so a monitor does not change what the method does.
-            rows = torch.linspace(0, len(source) - 1, min(len(source), 256)).long()
-            self.monitor.take_reference([source.load(part)[0] for part in rows.split(32)])
-        self.prepare(source)
+            rows = torch.linspace(0, len(source) - 1, min(len(source), most)).long()
+            self.monitor.take_reference([source.load(part)[0] for part in rows.split(at_once)])
+        try:
+            self.prepare(source)
+        except (TypeError, AttributeError):
+            # A method that takes labels for granted has met None in their place.
+            if not self.task.dense:
+                source.require_labels()
+            raise
+
+    def _note_size(self, x: Tensor) -> None:
+        if len(self._checked_sizes) > 1000:
+            self._checked_sizes.clear()
+        self._checked_sizes.add(x.shape[1:])
 
     def _accept(self, x: Tensor) -> Shapes:
         """Make sure that the model takes images of this size, and have the state allocated for the first."""
         if self.shapes is not None and (x.shape[1:] in self._checked_sizes or not len(x)):
             return self.shapes
+        if self.shapes is not None and self.task.dense and x.shape[1:-2] == self.shapes.input[:-2]:
+            # Every image may have a size of its own, and trying each one first would triple the cost.
+            return self.shapes
         if not len(x):
-            return Shapes.unknown(self.predictor, x)
-        shapes = probe(self.predictor, x, self.uses_features)
-        if len(self._checked_sizes) > 1000:
-            self._checked_sizes.clear()
-        self._checked_sizes.add(x.shape[1:])
+            return Shapes.unknown(self.predictor, x, self._users_model)
+        shapes = probe(self.predictor, x, self.uses_features, self._users_model)
+        self._require_task(type(self.task))
+        self._note_size(x)
         if self.shapes is None:
+            if self.task.carries_more:
+                self.executor.give_up("the model's output holds more than its class scores")
+            if self.predictor.patched_layers and not self.predictor.layers_in_use:
+                self.warn_idle(
+                    "the model never calls the normalisation layers that it adapts",
+                    "If they have been fused into other layers, pass the model as it was before that.",
+                )
             with own_draws(self.random.seed):
                 self.allocate(shapes)
             if self.monitor is not None:

@@ -12,8 +12,10 @@ from driftwise.methods.bn1 import BN1
 from driftwise.methods.cmf import CMF
 from driftwise.methods.cotta import CoTTA
 from driftwise.methods.deyo import DeYO
+from driftwise.methods.dua import DUA
 from driftwise.methods.eata import EATA
 from driftwise.methods.lame import LAME
+from driftwise.methods.norm import NORM
 from driftwise.methods.rdumb import RDumb
 from driftwise.methods.rmt import RMT
 from driftwise.methods.roid import ROID
@@ -26,9 +28,11 @@ __all__ = [
     "ARTTA",
     "BN1",
     "CMF",
+    "DUA",
     "EATA",
     "LAME",
     "METHODS",
+    "NORM",
     "RMT",
     "ROID",
     "SAR",
@@ -60,6 +64,8 @@ _CLASSES: tuple[type[Adapter], ...] = (
     DeYO,
     RoTTA,
     AdaContrast,
+    NORM,
+    DUA,
     Auto,
 )
 METHODS = {method.name: method for method in _CLASSES}

@@ -15,12 +15,15 @@ class BlendedStatistics(Statistics):
         super().__init__(layer, call)
         self.alpha = alpha
 
+    def batch_share(self) -> float:
+        return self.alpha
+
     def adapt(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         count = x[:, 0].numel()
         mean, var = self.layer.running_mean, self.layer.running_var
         if count > 1:
-            batch_mean, batch_var = moments(x)
-            mean, var = mean.lerp(batch_mean, self.alpha), var.lerp(batch_var * count / (count - 1), self.alpha)
+            (batch_mean, batch_var), share = moments(x), self.batch_share()
+            mean, var = mean.lerp(batch_mean, share), var.lerp(batch_var * count / (count - 1), share)
         self.keep(mean, var, BatchStatistics.rate)
         return self.normalize(x, mean, var, weight, bias)
 
@@ -31,12 +34,17 @@ class AlphaBN(Adapter):
     name = "alpha_bn"
     stored = Stored("network")
     handles_multilabel = True
+    dense_tasks = ("segmentation", "detection")
 
     @dataclass(frozen=True, kw_only=True)
     class Settings(settings.Settings):
         alpha: settings.Share = 0.1
 
     settings: Settings
+
+    @property
+    def uses_batch_statistics(self) -> bool:
+        return self.settings.alpha >= 0.5
 
     def build(self, model: nn.Module) -> Network:
         self.network = Network(model, partial(BlendedStatistics, alpha=self.settings.alpha))

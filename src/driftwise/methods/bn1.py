@@ -12,6 +12,7 @@ class BN1(Adapter):
     name = "bn1"
     stored = Stored("network")
     handles_multilabel = True
+    dense_tasks = ("segmentation", "detection")
 
     def build(self, model: nn.Module) -> Network:
         self.network = Network(model, BatchStatistics)

@@ -10,6 +10,7 @@ from driftwise.core import Adapter, Network, captured, settings
 from driftwise.core.state import Stored
 
 _MOST_PASSES = 100
+_LONE_IMAGES_BEFORE_WARNING = 3
 
 
 class LAME(Adapter):
@@ -18,6 +19,7 @@ class LAME(Adapter):
     name = "lame"
     stored = Stored("network")
     uses_features = True
+    lone_images = 0
 
     @dataclass(frozen=True, kw_only=True)
     class Settings(settings.Settings):
@@ -33,6 +35,9 @@ class LAME(Adapter):
         return self.network
 
     def step(self, x: Tensor) -> Tensor:
+        self.lone_images = self.lone_images + 1 if len(x) == 1 else 0
+        if self.lone_images == _LONE_IMAGES_BEFORE_WARNING:
+            self.warn_idle("it compares the images of a batch, and gets them one by one", "Pass batches, or use auto.")
         unary, affinity = self.terms(x)
         assignment, previous = (-unary).softmax(1), 0.0
         for done in range(_MOST_PASSES):

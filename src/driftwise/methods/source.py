@@ -12,6 +12,7 @@ class Frozen(Adapter):
     name = "source"
     stored = Stored("network")
     handles_multilabel = True
+    dense_tasks = ("segmentation", "detection")
 
     def build(self, model: nn.Module) -> Network:
         self.network = Network(model)

@@ -18,6 +18,7 @@ class TENT(Replaying):
     name = "tent"
     stored = Stored("network", "optimizer")
     handles_multilabel = True
+    dense_tasks = ("segmentation",)
     presets = by_benchmark(lr=(LOW, LOW, MIDDLE, LOW, LOW))
 
     @dataclass(frozen=True, kw_only=True)

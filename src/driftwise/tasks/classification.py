@@ -22,11 +22,11 @@ def _class_numbers(labels: Tensor, dimensions: int) -> Tensor:
 class SingleLabel(Task):
     name = "classification"
 
-    def logits(self, output: Any) -> Tensor:
+    def scores(self, output: Any) -> Tensor:
         return logits_of(output)
 
-    def answer(self, logits: Tensor) -> Tensor:
-        return logits
+    def answer(self, logits: Tensor, output: Any = None) -> Tensor:
+        return self.activated(logits)
 
     def targets(self, labels: Tensor) -> Tensor:
         return _class_numbers(labels[:, 0] if labels.shape[1:] == (1,) else labels, 1)
@@ -36,15 +36,21 @@ class SingleLabel(Task):
         return {"prediction": int(index), "class": classes and classes[int(index)], "confidence": float(confidence)}
 
 
+class ZeroShot(SingleLabel):
+    """A CLIP-style model, made a classifier by the names of its classes."""
+
+    name = "zero_shot"
+
+
 class OneLogit(SingleLabel):
     """The log-odds of yes. Methods see two classes."""
 
     def logits(self, output: Any) -> Tensor:
-        odds = logits_of(output)
+        odds = self.model_logits(output)
         return torch.cat([-odds, odds], -1) / 2
 
-    def answer(self, logits: Tensor) -> Tensor:
-        return logits if logits.shape[1] == 1 else logits[:, 1:] - logits[:, :1]
+    def answer(self, logits: Tensor, output: Any = None) -> Tensor:
+        return self.activated(logits if logits.shape[1] == 1 else logits[:, 1:] - logits[:, :1])
 
 
 class MultiLabel(Task):
@@ -52,18 +58,21 @@ class MultiLabel(Task):
 
     name = "multilabel"
 
+    def scores(self, output: Any) -> Tensor:
+        return logits_of(output)
+
     def logits(self, output: Any) -> Tensor:
-        odds = logits_of(output)
+        odds = self.model_logits(output)
         return torch.stack([-odds, odds], -1) / 2
 
-    def answer(self, logits: Tensor) -> Tensor:
-        return logits if logits.ndim == 2 else logits[..., 1] - logits[..., 0]
+    def answer(self, logits: Tensor, output: Any = None) -> Tensor:
+        return self.activated(logits if logits.ndim == 2 else logits[..., 1] - logits[..., 0])
 
     def targets(self, labels: Tensor) -> Tensor:
         return _class_numbers(labels, 2)
 
     def row(self, answer: Tensor, classes: Sequence[str] | None) -> dict[str, Any]:
-        (odds,) = answer.float()
+        (odds,) = self.model_logits(answer).float()
         present = (odds > 0).nonzero().flatten().tolist()
         names = [classes[index] for index in present] if classes and len(classes) == len(odds) else None
         return {"prediction": present, "class": names, "confidence": float(odds.abs().min().sigmoid())}

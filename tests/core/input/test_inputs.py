@@ -159,9 +159,10 @@ def test_the_memory_is_balanced_and_held_as_bytes_where_that_is_exact():
         ((BATCH[:0], torch.zeros(0)), "empty"),
         ((BATCH * torch.nan, torch.zeros(10)), "NaN"),
         ((BATCH, torch.eye(10)), "multilabel=True"),
-        (BATCH, "must be a pair"),
-        ("images/", "must be a pair"),
-        (TensorDataset(BATCH), "must be a pair"),
+        (BATCH, "needs the source data's labels"),
+        ("images/", "must be images, or a pair"),
+        (["a.png", "b.png", "c.png"], "with tensors as images"),
+        (TensorDataset(BATCH), "needs the source data's labels"),
     ],
 )
 def test_bad_source_data_is_explained(source, message):

@@ -1,6 +1,6 @@
 """What an adapter accepts as input. Everything here happens before a step, so refused input changes nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,8 @@ _LOWEST, _HIGHEST = -1.0, 2.0
 # Where the range is not declared: no usual normalisation comes near this, and 0–255 images pass it.
 _LARGEST_UNDECLARED = 32.0
 _BLANK_SPAN = 4 / 255
+# The mean step between neighbouring pixels, as a share of the span: about 0.02 in photographs, 0.12 or more in noise.
+_ROUGHEST_PICTURE = 0.08
 
 
 class Frames(NamedTuple):
@@ -32,8 +34,12 @@ class Intake(nn.Module):
 
     stored = Stored("last_frame", "rejected", constant=("largest",))
 
-    def __init__(self, normalization: Normalization | None, needs_images: bool, dtype: torch.dtype) -> None:
+    def __init__(
+        self, normalization: Normalization | None, needs_images: bool, dtype: torch.dtype, volumes: bool = False
+    ) -> None:
+        """`volumes` says that the model has 3-d convolutions, which take a clip's channels before its frames."""
         super().__init__()
+        self.volumes = volumes
         self.declared = normalization is not None
         self.needs_images = needs_images
         mean, std = _parse(normalization if normalization is not None else (0.0, 1.0))
@@ -44,16 +50,38 @@ class Intake(nn.Module):
         self.last_frame = nn.Buffer(torch.tensor(-1))
         self.rejected = nn.Buffer(torch.tensor(0))
 
+    def channel_axis(self, x: Tensor) -> int:
+        """1, or 2 for clips that come as (clips, frames, channels, height, width)."""
+        if x.ndim != 5:
+            return 1
+        for channels in (len(self.mean),) if len(self.mean) > 1 else (3, 1):
+            if axes := [axis for axis in (1, 2) if x.shape[axis] == channels]:
+                return axes[0] if self.volumes else axes[-1]
+        return 1 if self.volumes else 2
+
+    def _per_channel(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        shape = (-1, *[1] * (x.ndim - 1 - self.channel_axis(x)))
+        return self.mean.view(shape), self.std.view(shape)
+
     def to_unit(self, x: Tensor) -> Tensor:
-        shape = (-1, *[1] * (x.ndim - 2))
-        return x * self.std.view(shape) + self.mean.view(shape) if self.declared else x
+        mean, std = self._per_channel(x)
+        return x * std + mean if self.declared else x
 
     def from_unit(self, images: Tensor) -> Tensor:
-        shape = (-1, *[1] * (images.ndim - 2))
-        return (images - self.mean.view(shape)) / self.std.view(shape) if self.declared else images
+        mean, std = self._per_channel(images)
+        return (images - mean) / std if self.declared else images
+
+    def on_frames(self, change: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """Apply a function of a batch of images to `x`, or to its frames if it holds clips."""
+        if x.ndim != 5:
+            return change(x)
+        frames = x.movedim(axis := self.channel_axis(x), 2)
+        return change(frames.flatten(0, 1)).unflatten(0, (-1, frames.shape[1])).movedim(2, axis)
 
     def convert(self, batch: Any) -> Tensor:
         """`batch` as a tensor of the adapter's type, on its device."""
+        if is_image_list(batch):
+            batch = torch.stack(list(batch)) if batch else torch.empty(0)
         if isinstance(batch, np.ndarray) and batch.dtype.kind in "fiub":
             batch = torch.from_numpy(batch.copy())
         if not isinstance(batch, Tensor):
@@ -61,8 +89,8 @@ class Intake(nn.Module):
         x = batch.detach().clone() if batch.is_inference() else batch.detach()
         if x.shape[:1] == (0,):
             return x.to(self.mean)
-        wrong_channels = x.ndim > 1 and len(self.mean) not in (1, x.shape[1])
-        if x.ndim < 2 or not x.numel() or wrong_channels or (self.needs_images and x.ndim != 4):
+        wrong_channels = x.ndim > 1 and len(self.mean) not in (1, x.shape[self.channel_axis(x)])
+        if x.ndim < 2 or not x.numel() or wrong_channels or (self.needs_images and x.ndim not in (4, 5)):
             raise DriftwiseError(f"Cannot take a batch of shape {tuple(x.shape)}. {shape_remedy(x)}")
         if x.is_floating_point():
             return x.to(self.mean)
@@ -79,7 +107,7 @@ class Intake(nn.Module):
 
     def inspect(self, x: Tensor) -> Frames:
         """Find bad and blank frames, with one read from the device. Raises if the values have the wrong range."""
-        channels = x.reshape(len(x), x.shape[1] if x.ndim > 2 else 1, -1)
+        channels = x.movedim(self.channel_axis(x), 1).flatten(2) if x.ndim > 2 else x[:, None]
         low, high = self.to_unit(channels.amin(2)), self.to_unit(channels.amax(2))
         bits = channels.flatten(1).float().view(torch.int32)
         checksums = (bits * torch.arange(1, bits.shape[1] + 1, device=x.device)).sum(1) % (2**52 - 47)
@@ -88,7 +116,12 @@ class Intake(nn.Module):
         finite = np.isfinite(lows) & np.isfinite(highs)
         if x.ndim >= 4 and finite.any():
             self._check_range(lows[finite].min(), highs[finite].max(), largest[0])
-        return Frames(finite, (spans <= _BLANK_SPAN) & (x.ndim >= 4 and channels.shape[2] > 1), frames)
+        blank = (spans <= _BLANK_SPAN) & (x.ndim >= 4 and channels.shape[2] > 1)
+        if not self.declared:
+            # Some models take centred images of a tiny scale. A picture is then wide for its scale, and not noise.
+            for row in (blank & (lows < 0) & (spans > 4 * _BLANK_SPAN * np.maximum(-lows, highs))).nonzero()[0]:
+                blank[row] = float(x[row].diff().abs().mean()) > _ROUGHEST_PICTURE * spans[row]
+        return Frames(finite, blank, frames)
 
     def shows_nothing_new(self, frames: Frames, rows: list[int]) -> bool:
         """Whether these rows of a stream are all blank, or all one frame over and over."""
@@ -114,6 +147,11 @@ class Intake(nn.Module):
                 f"{found}, and this method augments images in [0,1]. Make the adapter with normalization=(mean, std) "
                 "to say how they were normalised."
             )
+
+
+def is_image_list(batch: Any) -> bool:
+    """Whether this is a batch as torchvision's detectors take it: a list of (channels, height, width)."""
+    return isinstance(batch, list | tuple) and all(isinstance(image, Tensor) and image.ndim == 3 for image in batch)
 
 
 def shape_remedy(x: Tensor) -> str:

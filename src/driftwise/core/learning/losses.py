@@ -1,11 +1,11 @@
-"""Losses with one value an image. A multi-label head's (B, labels, 2) logits give the mean over the labels."""
+"""Losses with one value an image. Logits for several labels, pixels or boxes give the mean over those."""
 
 from torch import Tensor
 from torch.nn import functional as F
 
 
 def per_image(values: Tensor) -> Tensor:
-    return values if values.ndim == 1 else values.mean(1)
+    return values if values.ndim == 1 else values.flatten(1).mean(1)
 
 
 def soft_cross_entropy(logits: Tensor, probabilities: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ class Memory(Constant):
         self.store(source, self._balanced_rows(source, size) if balanced else source.shuffled(size))
 
     def store(self, source: Source, rows: Tensor) -> None:
+        source.require_labels()
         intake, _ = self._shared
         images, labels = [], []
         for part in rows.split(256):
@@ -53,7 +54,10 @@ class Memory(Constant):
 
     def take(self, rows: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
         """The exemplars in `rows`, at the size of the images in `like`."""
-        return resize(self._decoded(self.images[rows]), like.shape[2:]), self.labels[rows]
+        images = self._decoded(self.images[rows])
+        if images.ndim == 5:  # clips, whose frames and channels can be resized as so many channels
+            return resize(images.flatten(1, 2), like.shape[3:]).unflatten(1, images.shape[1:3]), self.labels[rows]
+        return resize(images, like.shape[2:]), self.labels[rows]
 
     def draw(self, like: Tensor) -> tuple[Tensor, Tensor]:
         """As many random exemplars as `like` has images."""

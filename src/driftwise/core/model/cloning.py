@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from driftwise.core.model.closures import Rebinding, is_compiled
 from driftwise.errors import DriftwiseError
 
 M = TypeVar("M", bound=nn.Module)
@@ -21,14 +22,16 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 def clone(module: M, replacements: Mapping[int, Any] | None = None) -> M:
-    """A deep copy, with `replacements` in place of the objects that have those ids."""
+    """A deep copy, with `replacements` in place of the objects that have those ids. Closures follow the copy."""
     memo = dict(replacements or {})
     for part in module.modules():
         # Weight normalisation leaves a computed weight on its layer, which deepcopy refuses.
         for value in vars(part).values():
             if isinstance(value, Tensor) and not value.is_leaf:
                 memo[id(value)] = value.detach().clone()
-    return copy.deepcopy(module, memo)
+    rebinding = Rebinding(module, memo)
+    rebinding.finish(copied := copy.deepcopy(module, memo))
+    return copied
 
 
 def aliases(tensors: Iterable[Tensor]) -> dict[int, Tensor]:
@@ -51,12 +54,13 @@ def plain_copy(model: nn.Module) -> nn.Module:
     except (TypeError, RuntimeError) as error:
         raise DriftwiseError(f"The model cannot be copied ({error}). Remove that attribute from it.") from error
     _unwrap_children(copied)
-    return copied.eval().requires_grad_(False)
+    copied.eval()  # a model's own train() may return nothing
+    return copied.requires_grad_(False)
 
 
 def _unwrap_children(module: nn.Module) -> None:
     # After `model.forward = torch.compile(model.forward)`, a copy would still call the original.
-    if hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable"):
+    if is_compiled(vars(module).get("forward")):
         del module.forward
     for name, child in list(module._modules.items()):
         if child is not None:

@@ -2,20 +2,22 @@
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from driftwise.core.model.caches import Cache
 from driftwise.core.model.cloning import aliases, clone
-from driftwise.core.model.layers import is_batch_norm, select_parameters
+from driftwise.core.model.layers import is_batch_norm, is_within, select_parameters
 from driftwise.core.model.normalization import Call, Mode, Statistics
+from driftwise.core.model.passes import Passes
 from driftwise.core.model.weights import is_shareable, named_tensors, working_copy
 from driftwise.core.state import Stored
 from driftwise.errors import DriftwiseError
-from driftwise.tasks import Task, classification
-from driftwise.tasks.outputs import logits_of
+from driftwise.tasks import Task
+from driftwise.tasks.recognition import Expectation
 
 
 @dataclass
@@ -28,13 +30,17 @@ class Running:
     task: Task | None = None
     """None until the model's first output has shown it."""
     changes_input: bool = False
+    expected: Expectation = field(default_factory=Expectation)
+    caches: tuple[Cache, ...] = ()
+    passes: Passes | None = None
+    """Set during a step, if the output holds more than its logits."""
 
 
 class Network(nn.Module):
     """A frozen copy of `model` in eval mode, whose BatchNorm layers normalise as `statistics` says.
 
-    It returns logits that softmax applies to: (B, K), or (B, 2) for a one-logit head, or (B, labels, 2) for a
-    multi-label head.
+    It returns logits that softmax applies to: (B, K), or (B, 2) for a one-logit head, (B, labels, 2) for a multi-label
+    head, (B, H, W, K) for a segmenter and (B, boxes, K + 1) for a detector.
     """
 
     stored = Stored("model", "norms")
@@ -45,6 +51,9 @@ class Network(nn.Module):
         self._shared_paths = {f"model.{name}" for name in self.model.state_dict() if is_shareable(model)}
         self.running = Running()
         self.call = Call()
+        self.layers_in_use: set[str] = set()
+        """The patched layers that the model has been seen to run."""
+        self._written: set[str] = set()
         self._thawed: list[tuple[nn.Module, str]] = []
         self._patched: dict[str, nn.Module] = {}
         self.norms = nn.ModuleList()
@@ -103,10 +112,15 @@ class Network(nn.Module):
     def _own(self, parameters: Collection[nn.Parameter]) -> None:
         """Stop sharing these, since they are about to be written to."""
         unshared = {id(parameter): parameter for parameter in parameters}
+        self._written |= {name for name, tensor in self.model.named_parameters() if id(tensor) in unshared}
         for name, tensor in self.model.state_dict(keep_vars=True).items():
             if id(tensor) in unshared and f"model.{name}" in self._shared_paths:
                 self._shared_paths.remove(f"model.{name}")
                 tensor.data = tensor.data.clone()
+
+    def writes_to(self, part: str) -> bool:
+        """Whether the method changes this parameter, or one within this module."""
+        return any(not part or is_within(name, [part]) for name in self._written)
 
     def untrained_twin(self, original: nn.Module) -> "Network":
         """A frozen copy with statistics of its own, over the weights of the model that this was made from."""
@@ -121,16 +135,26 @@ class Network(nn.Module):
 
     def forward(self, x: Tensor, mode: Mode = "observe", mask: Tensor | None = None, views: int = 1) -> Tensor:
         output = self.output(x, mode, mask, views)
-        return (self.running.task or classification(output)).logits(output).to(x.dtype)
+        logits = self._task(x, output).logits(output).to(x.dtype)
+        if self.running.passes is not None:
+            self.running.passes.note(logits, output)
+        return logits
+
+    def _task(self, x: Tensor, output: Any) -> Task:
+        return self.running.task or self.running.expected.task(self.model, x, output)
 
     def raw_logits(self, x: Tensor, mode: Mode = "observe", mask: Tensor | None = None, views: int = 1) -> Tensor:
         """A classifier's logits as the model gives them."""
-        return logits_of(self.output(x, mode, mask, views)).to(x.dtype)
+        output = self.output(x, mode, mask, views)
+        return self._task(x, output).model_logits(output).to(x.dtype)
 
     def output(self, x: Tensor, mode: Mode = "observe", mask: Tensor | None = None, views: int = 1) -> Any:
         """Whatever the model returns."""
-        self.call.mode, self.call.mask, self.call.views = mode, mask, views
+        self.call.mode, self.call.mask, self.call.views, self.call.images = mode, mask, views, len(x)
         running = self.running
+        stale = [cache for cache in running.caches if self.writes_to(cache.module)]
+        for cache in stale:
+            cache.refresh(self.model)
         if running.changes_input:
             x = x.clone()
         if running.channels_last and x.ndim == 4:
@@ -141,6 +165,9 @@ class Network(nn.Module):
                 return self.model(x)
         finally:
             self.call.mask = None
+            # What this pass has left may carry its gradient, and could then not be copied.
+            for cache in stale:
+                cache.refresh(self.model)
 
     def with_features(self, x: Tensor, mode: Mode = "observe") -> tuple[Tensor, Tensor]:
         """Features (B, D) and logits. Features are the input of the last nn.Linear that runs, or of the named one."""
@@ -158,6 +185,8 @@ class Network(nn.Module):
         features = seen[0].to(x.dtype)
         if features.ndim > 2:
             features = features.mean(1) if features.ndim == 3 else features.flatten(2).mean(2)
+        if len(features) > len(x) and len(features) % len(x) == 0:  # a row for each frame of a clip
+            features = features.unflatten(0, (len(x), -1)).mean(1)
         return features, logits
 
     def feature_layers(self) -> list[nn.Module]:
@@ -188,4 +217,7 @@ class Network(nn.Module):
         for name, tensor in named_tensors(copied.model):
             if name in self._halves:
                 tensor.data = tensor.data.to(self._halves[name])
-        return copied.model.requires_grad_(False)
+        copied.model.requires_grad_(False)
+        for cache in self.running.caches:
+            cache.refresh(copied.model)
+        return copied.model

@@ -27,6 +27,18 @@ class Call:
     """Only these rows shape the statistics, as if the others had been dropped."""
     views: int = 1
     """The rows are this many batches end to end, each with statistics of its own."""
+    images: int = 1
+    """How many images or clips went into the model. A layer may get several rows for each."""
+
+    def by_image(self, x: Tensor) -> Tensor | None:
+        """A layer's input (rows, channels, ...) with one row for each image, or None if its rows do not divide so.
+
+        Models fold a clip's frames, or an image's windows or crops, into the batch. They come back as a dimension
+        after the channels. An image's rows are taken to be neighbours, as `flatten` and `reshape` leave them.
+        """
+        if len(x) == self.images:
+            return x
+        return x.unflatten(0, (self.images, -1)).transpose(1, 2) if len(x) and len(x) % self.images == 0 else None
 
 
 def per_channel(values: Tensor, x: Tensor) -> Tensor:
@@ -85,8 +97,8 @@ class Statistics(nn.Module):
         shift = -mean * scale if bias is None else bias - mean * scale
         return torch.addcmul(per_channel(shift, x), x, per_channel(scale, x)).to(x.dtype)
 
-    def keep(self, mean: Tensor, var: Tensor, rate: float = 1.0) -> None:
-        """Move the kept statistics towards these."""
+    def keep(self, mean: Tensor, var: Tensor, rate: Any = 1.0) -> None:
+        """Move the kept statistics towards these, by a share that is a number or a tensor."""
         self.mean.lerp_(mean.detach(), rate)
         self.var.lerp_(var.detach(), rate)
 
@@ -134,16 +146,17 @@ class BatchStatistics(Statistics):
 
     def adapt(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         call = self.call
-        values_per_row = x[0, 0].numel()
-        if values_per_row * len(x) == call.views:
+        values_per_row = x.shape[2:].numel()
+        if values_per_row * len(x) <= call.views:
             # One value has no spread, and normalising by it would erase the image.
             return self.normalize(x, self.mean.clone(), self.var.clone(), weight, bias)
         if call.views > 1:
             views = x.unflatten(0, (call.views, -1))
             return self._adapt_views(views, weight, bias).flatten(0, 1)
         if call.mask is not None:
-            mean, var = moments(x, call.mask)
-            enough = call.mask.sum() * values_per_row > 1
+            mask = call.mask[:, None].expand(-1, len(x) // len(call.mask)).flatten()
+            mean, var = moments(x, mask)
+            enough = mask.sum() * values_per_row > 1
             return self.normalize(x, mean.where(enough, self.mean), var.where(enough, self.var), weight, bias)
         kept_mean, kept_var = (self.mean, self.var) if call.mode == "observe" else (None, None)
         return F.batch_norm(x, kept_mean, kept_var, weight, bias, True, self.rate, self.eps)

@@ -1,17 +1,19 @@
 """Finding out where a model lives, and what it takes and gives."""
 
-import warnings
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Self
+from functools import partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from driftwise.core.input.intake import shape_remedy
+from driftwise.core.model.activation import with_activation
+from driftwise.core.model.fidelity import UsersModel, expect_same_output, find_caches, watched_pass
 from driftwise.core.model.network import Network
-from driftwise.errors import DriftwiseError, DriftwiseWarning
-from driftwise.tasks import MultiLabel, classification
-from driftwise.tasks.outputs import logits_of
+from driftwise.errors import DriftwiseError
+from driftwise.tasks import MultiLabel
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Shapes:
     input: tuple[int, ...]
     """One image's shape."""
     outputs: int
-    """The model's logits for an image."""
+    """The model's logits for an image, or for one of its pixels or boxes."""
     classes: int
     """What softmax runs over: 2 for a one-logit or multi-label head."""
     features: int
@@ -38,9 +40,9 @@ class Shapes:
         return logits if logits.shape[1:] == (self.outputs,) else MultiLabel().answer(logits.view(len(logits), -1, 2))
 
     @classmethod
-    def unknown(cls, network: Network, empty: Tensor) -> Self:
+    def unknown(cls, network: Network, empty: Tensor, users: UsersModel | None = None) -> Self:
         """For an empty batch that comes first of all."""
-        outputs = probe(network, empty, False).outputs if empty.ndim > 1 and all(empty.shape[1:]) else 0
+        outputs = probe(network, empty, False, users).outputs if empty.ndim > 1 and all(empty.shape[1:]) else 0
         return cls(tuple(empty.shape[1:]), outputs, outputs, 0, empty.dtype, empty.device)
 
 
@@ -60,34 +62,53 @@ def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
 
 
 @torch.no_grad()
-def probe(network: Network, x: Tensor, features: bool) -> Shapes:
-    """Run the unadapted model on images of the size of `x`, which changes no state."""
-    example = x.new_zeros(2, *x.shape[1:])
+def probe(network: Network, x: Tensor, features: bool, users: UsersModel | None = None) -> Shapes:
+    """Run the unadapted model on images of the size of `x`, which changes no state.
+
+    The first time, this also settles the task, and checks the copy against the user's model.
+    """
+    running, users = network.running, users or UsersModel()
+    grey = x.new_full((2, *x.shape[1:]), 0.5)
+    output = _tried(network, x, grey, users)
+    task = running.task or running.expected.task(network.model, grey, output)
+    scores = task.scores(output)
+    if len(scores) != len(grey):
+        raise DriftwiseError(f"The model does not give one row of logits an image. {shape_remedy(x)}")
+    if running.task is None:
+        # Not a flat image, on which a wrong copy could agree by chance.
+        pattern = 0.5 + 0.25 * torch.arange(grey.numel(), device=x.device).sin().view_as(grey).to(x.dtype)
+        expect_same_output(network, users, pattern)
+        running.caches = find_caches(network, pattern)
+        running.task = task = with_activation(task, network, grey, output)
+    width = network.with_features(grey, "stored")[0].shape[1] if features else 0
+    return Shapes(tuple(x.shape[1:]), scores.shape[-1], task.logits(output).shape[-1], width, x.dtype, x.device)
+
+
+def _tried(network: Network, x: Tensor, grey: Tensor, users: UsersModel) -> Any:
+    running = network.running
 
     def note_change(_: nn.Module, inputs: tuple[Tensor, ...], output: object) -> None:
         # A model that normalises in place would spoil the batch for the next network, and for the caller.
-        network.running.changes_input |= bool(inputs[0].ne(0.5).any())
+        running.changes_input |= bool(inputs[0].ne(0.5).any())
+
+    def note_use(name: str, *_: Any) -> None:
+        network.layers_in_use.add(name)
 
     try:
-        with network.model.register_forward_hook(note_change):
-            output = network.output(example + 0.5, "stored")
+        with ExitStack() as hooks:
+            hooks.enter_context(network.model.register_forward_hook(note_change))
+            if running.task is not None:
+                return network.output(grey.clone(), "stored")
+            for name in network.patched_layers:
+                layer = network.model.get_submodule(name)
+                hooks.enter_context(layer.register_forward_pre_hook(partial(note_use, name)))
+            return watched_pass(network, users, grey.clone())
     except DriftwiseError:
         raise
     except (RuntimeError, ValueError, AssertionError, IndexError, TypeError) as error:
-        if network.running.channels_last:
+        if running.channels_last:
             # Models that call view() on their activations need the usual layout.
-            network.running.channels_last = False
-            return probe(network, x, features)
+            running.channels_last = False
+            return _tried(network, x, grey, users)
         cause = next(iter(str(error).splitlines()), type(error).__name__)
         raise DriftwiseError(f"The model fails on shape {tuple(x.shape)} ({cause}). {shape_remedy(x)}") from error
-    task = network.running.task or classification(output)
-    logits = logits_of(output).to(x.dtype)
-    if len(logits) != len(example):
-        raise DriftwiseError(f"The model does not give one row of logits an image. {shape_remedy(x)}")
-    if logits.shape[1] > 1 and (logits >= 0).all() and torch.allclose(logits.sum(1), logits.new_ones(2), atol=1e-5):
-        message = "The model seems to return probabilities. Adaptation needs logits: leave out the final softmax."
-        warnings.warn(message, DriftwiseWarning, stacklevel=2)
-    network.running.task = task
-    outputs, classes = logits.shape[1], task.logits(output).shape[-1]
-    width = network.with_features(example, "stored")[0].shape[1] if features else 0
-    return Shapes(tuple(x.shape[1:]), outputs, classes, width, x.dtype, x.device)
