@@ -4,6 +4,8 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +44,6 @@ def read_class_names(given: str | os.PathLike[str] | Sequence[str]) -> tuple[str
         names = _json_names(text, path) if path.suffix.lower() == ".json" else _listed_names(text, path, column)
     except (json.JSONDecodeError, RecursionError) as error:
         raise DriftwiseError(f"Cannot read the class names in {path}: {error}. {_REMEDY}") from error
-    if names and path.suffix.lower() in _TABLE_SUFFIXES and not column and name_key(names[0]) in ("id", "index"):
-        raise _which_column(path, names[0])
     if not names or not all(map(tidy, names)):
         raise DriftwiseError(f"{path} holds {'an empty class name' if names else 'no class names'}. {_REMEDY}")
     # ImageNet's synset_words.txt: the id and the words after it are all names of the class.
@@ -70,59 +70,59 @@ def _json_names(text: str, path: Path) -> list[str]:
 
 
 def _listed_names(text: str, path: Path, column: str | None) -> list[str]:
+    """A table of several columns is read by its headings. Without those, a line holds a name and at most a number."""
     lines = ["" if re.match(r"```|sep=|#(?![,;\t])", line) else line for line in text.split("\n")]
-    filled = [line.strip(" ,;\t") for line in lines if line.strip(" ,;\t")]
-    tables = [[split_line(line, each) for line in filled] for each in SEPARATORS]
-    if len(filled) == 1 and not column:
-        return max((table[0] for table in tables), key=len)
-    spaced = [re.split(r":? +|:", line, maxsplit=1) for line in filled]
-    if not column and (pairs := next(filter(None, map(_numbered, [*tables, spaced])), None)):
-        return _in_order(pairs, path)
-    headings = (name_key(column),) if column else _HEADINGS
     is_table = column or path.suffix.lower() in _TABLE_SUFFIXES
-    header = find_header(lines, lambda keys: any(key in headings for key in keys) and bool(column or any(keys[1:])))
-    if header and (is_table or filled[0] in lines[header[0]]):
-        return _under_heading(list(table_rows(lines, *header, path)), headings, path)
-    wide = is_table and any(all(len(row) > 1 for row in table[-2:]) for table in tables if table)
-    if column or wide or any(re.match(r"0[,;\t|: ]|.*[,;\t|]0$", line) for line in filled):
+    if is_table and (header := find_header(lines, partial(_is_header, column))):
+        return _under_heading(list(table_rows(lines, *header, path)), column, path)
+    filled = [line.strip(" ,;\t") for line in lines if line.strip(" ,;\t")]
+    if column:
         raise _which_column(path, listing(filled[:1]))
+    tables = [[split_line(line, each) for line in filled] for each in SEPARATORS]
+    if len(filled) == 1:
+        return max((table[0] for table in tables), key=len)
+    for table, at in product([*tables, [re.split(r":? +|:", line, maxsplit=1) for line in filled]], (0, 1)):
+        pairs = [(n, row[1 - at]) for row in table if len(row) == 2 and (n := whole_number(row[at])) is not None]
+        if pairs and len(pairs) == len(table) and min(pairs)[0] <= 1:
+            return _in_order(pairs, path)
+    if any(re.match(r"0[,;\t|: ]|.*[,;\t|]0$", line) for line in filled) or (
+        is_table and any(len(row) > 1 or row == ["id"] for table in tables for row in table)
+    ):
+        raise _which_column(path, filled[0])
     # Commas within a line join the names of one class, as in "tench, Tinca tinca".
     names = [row[0] if len(row) == 1 else line for row, line in zip(tables[0], filled, strict=True)]
     return names[1:] if names and name_key(names[0]) in _HEADINGS else names
 
 
-def _numbered(table: list[list[str]]) -> list[tuple[int, str]] | None:
-    """The numbers and names in a table of just those two columns, perhaps below a header."""
-    for at in (0, 1):
-        rows = [(whole_number(row[at]), row[1 - at]) if len(row) == 2 else (None, "") for row in table]
-        pairs = [(number, name) for number, name in rows if number is not None]
-        headed = pairs == rows[1:] and not all(is_number(name) for _, name in pairs)
-        if len(pairs) > 1 and min(pairs)[0] <= 1 and (pairs == rows or headed):
-            return pairs
-    return None
+def _is_header(column: str | None, keys: list[str]) -> bool:
+    """A class may be called "label" too, alone in its line or beside its number."""
+    return (
+        name_key(column) in keys
+        if column
+        else any(keys[1:]) and not any(map(is_number, keys)) and any(key in _HEADINGS for key in keys)
+    )
 
 
-def _under_heading(table: list[tuple[range, list[str]]], headings: Sequence[str], path: Path) -> list[str]:
+def _under_heading(table: list[tuple[range, list[str]]], column: str | None, path: Path) -> list[str]:
     """The names, in the order of the column that numbers them, or else as listed."""
     (_, header), *rows = table
-    at = find_column(header, headings, path) or 0
-    names = [cells[at] for _, cells in rows]
+    at = find_column(header, [name_key(column)] if column else _HEADINGS, path) or 0
     columns = [[whole_number(cells[other]) for _, cells in rows] for other in range(len(header)) if other != at]
-    counting = [numbers for numbers in columns if 0 in numbers or 1 in numbers] or [list(range(len(rows)))]
-    for (lines, _), number, name in zip(rows, counting[0], names, strict=True):
-        if number is None or not name or "\n" in name:
+    order, *others = [numbers for numbers in columns if 0 in numbers or 1 in numbers] or [list(range(len(rows)))]
+    for (lines, cells), number in zip(rows, order, strict=True):
+        if number is None or not cells[at] or "\n" in cells[at]:
             raise DriftwiseError(f"{path}, line {lines[0]}, has an empty or broken class name or number. Mend it.")
-    if any(other != counting[0] and set(other) == set(range(len(rows))) for other in counting):
+    if any(other != order and set(other) == set(range(len(rows))) for other in others):
         raise DriftwiseError(f"{path} has several columns that could number the classes. Keep only one.")
-    if len(headings) > 1 and names and all(map(is_number, names)):
+    if rows and not column and all(is_number(cells[at]) for _, cells in rows):
         raise _which_column(path, listing(header))
-    return _in_order([(number or 0, name) for number, name in zip(counting[0], names, strict=True)], path)
+    return _in_order([(number or 0, cells[at]) for number, (_, cells) in zip(order, rows, strict=True)], path)
 
 
 def _which_column(path: Path, first: str) -> DriftwiseError:
     return DriftwiseError(
         f"It is unclear which column of {path} holds the class names; it begins with {first[:80]!r}. "
-        f"Give the table one header and no empty name, and choose a column as in {path.name}:HEADING."
+        f"Choose a column as in {path.name}:HEADING. Or write one name a line in a .txt file, with no empty name."
     )
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -50,8 +51,7 @@ def read_manifest(path: Path, columns: Columns = None) -> Data:
 
 def is_manifest(path: Path, columns: Columns = None) -> bool:
     headings = _HEADINGS | _named(columns)
-    lines = read_text(path).split("\n")
-    return bool(find_header(lines, lambda keys: all(set(headings[name]) & set(keys) for name in ("path", "label"))))
+    return bool(find_header(read_text(path).split("\n"), lambda keys: _matches(headings, ("path", "label"), keys) == 2))
 
 
 def manifest_paths(path: Path, columns: Columns = None) -> tuple[list[str], str | None]:
@@ -71,10 +71,14 @@ def _named(columns: Columns) -> dict[str, tuple[str]]:
     return named
 
 
+def _matches(headings: Mapping[str, Sequence[str]], needed: Sequence[str], keys: Sequence[str]) -> int:
+    return sum(any(key in headings[name] for key in keys) for name in needed)
+
+
 def _rows(path: Path, needed: Sequence[str], given: Columns) -> Rows:
     lines, named = read_text(path).split("\n"), _named(given)
     headings = _HEADINGS | named
-    found = find_header(lines, lambda keys: sum(not set(headings[name]).isdisjoint(keys) for name in needed))
+    found = find_header(lines, partial(_matches, headings, needed))
     if found is None:
         raise UnfitOption(
             f"{path} has no header with {' or '.join(headings[name][0] for name in needed)}; it begins with "
