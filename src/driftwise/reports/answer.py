@@ -49,22 +49,5 @@ def losses_text(method: MethodSummary) -> str:
     return f"{len(method.losses)} of {len(method.domains)} domains, most on {_with_gains(method.losses[:1])}"
 
 
-def switch_on(summary: Summary) -> str | None:
-    """The line of Python that makes the best method's adapter as it was run, if any method is better."""
-    best = next((method for method in summary.ranked if method.verdict == "better"), None)
-    if best is None:
-        return None
-    run, info = best.results[0].run, best.results[0].info
-    mean, std = (tuple(round(value, 4) for value in info["inputs"]["preprocessing"][name]) for name in ("mean", "std"))
-    arguments = [
-        repr(run.method),
-        *(["source=source"] if info.get("used_source") else []),
-        *([f"normalization=({mean}, {std})"] if set(mean) != {0} or set(std) != {1} else []),
-        *(f"{name}={info['settings'].get(name, value)!r}" for name, value in run.settings.items()),
-        *(f"{name}={value!r}" for name in ("features", "guard", "fast", "graph") if (value := getattr(run, name))),
-    ]
-    return f"adapter = driftwise.adapt(model, {', '.join(arguments)})"
-
-
 def _with_gains(gains: Sequence[tuple[str, float]]) -> str:
     return ", ".join(f"{name} ({gain_text(gain)})" for name, gain in gains)

@@ -25,10 +25,10 @@ _OVERALL = ("method", "seed", "images", "accuracy", "gain", "amca", "calibration
 def write_report(folder: str | os.PathLike[str]) -> Summary:
     """Write report.html, summary.csv and overall.csv for the finished runs in `folder`."""
     folder = Path(folder)
-    results = read_results(folder)
-    summary = summarize(results)
+    summary = summarize(read_results(folder))
+    finished = {result.folder.name for method in summary.methods for result in method.results}
     planned = read_json(folder / PROTOCOL_FILE, "runs")["runs"] if (folder / PROTOCOL_FILE).is_file() else {}
-    page = render(summary, unfinished=[key for key in planned if key not in {each.folder.name for each in results}])
+    page = render(summary, unfinished=[key for key in planned if key not in finished])
     write_csv(folder / SUMMARY_FILE, (*_SUMMARY, "epoch", "probe"), _summary_rows(summary))
     header = (*_OVERALL, "column_mean", "forget_rate", "step_ms", "peak_memory_mb")
     write_csv(folder / OVERALL_FILE, header, _overall_rows(summary))

@@ -8,7 +8,8 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from driftwise.reports import charts
-from driftwise.reports.answer import answer, gain_text, switch_on
+from driftwise.reports.answer import answer, gain_text
+from driftwise.reports.recommendation import recommend
 from driftwise.reports.summary import LOSS, Summary
 from driftwise.runs.results import SAMPLES_FOLDER, RunResult
 
@@ -36,7 +37,7 @@ def render(summary: Summary, unfinished: Sequence[str] = ()) -> str:
     return pages.get_template("report.html").render(
         summary=summary,
         answer=answer(summary),
-        switch_on=switch_on(summary),
+        recommendation=recommend(summary),
         run=first.run,
         info=first.info,
         seeds=[result.run.seed for result in summary.frozen.results],

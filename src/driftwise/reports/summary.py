@@ -4,7 +4,7 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
@@ -17,6 +17,8 @@ from driftwise.runs.spec import FROZEN
 
 LOSS = 0.5
 """A method hurts on a domain where it is more than this many points below the frozen model."""
+CHECKS_FOLDER = "checks"
+"""In a result folder, it holds further result folders: the same methods with another batch size or order."""
 
 
 @dataclass(frozen=True)
@@ -128,6 +130,8 @@ class Summary:
     frozen: MethodSummary
     adapted: list[MethodSummary]
     """In the order in which they were run."""
+    checks: list[RunResult] = field(default_factory=list)
+    """The runs in `CHECKS_FOLDER`. Only the recommendation uses them."""
 
     @property
     def methods(self) -> list[MethodSummary]:
@@ -151,6 +155,9 @@ class Summary:
 
 def summarize(results: Sequence[RunResult]) -> Summary:
     """Refuses runs that cannot be compared: those of different streams, or without a frozen run of the same model."""
+    homes = {result.folder.parent.parent / CHECKS_FOLDER for result in results}
+    checks = [result for result in results if not homes.isdisjoint(result.folder.parents)]
+    results = [result for result in results if result not in checks]
     first = results[0]
     frozen = {result.run.seed: result for result in results if result.run.name == result.run.method == FROZEN}
     pairs: dict[str, dict[int, tuple[RunResult, RunResult]]] = {FROZEN: {}}
@@ -168,7 +175,7 @@ def summarize(results: Sequence[RunResult]) -> Summary:
             )
         pairs[run.name][run.seed] = (result, frozen[run.seed])
     baseline, *adapted = (MethodSummary(name, list(seeds.values())) for name, seeds in pairs.items())
-    return Summary(baseline, adapted)
+    return Summary(baseline, adapted, checks)
 
 
 def _stream(result: RunResult) -> object:
