@@ -17,6 +17,7 @@ COMMANDS = {
     "report": "Write the report of a result folder again, from its stored predictions.",
     "predict": "Adapt to unlabelled images or a video, and label them.",
     "export": "Write an adapted model as a plain frozen one.",
+    "serve": "Serve a model over HTTP, adapting to each camera separately.",
     "train": "Train a source model.",
     "bench": "Measure each method's time and memory on a model.",
     "sweep": "Run a grid of methods, settings, streams and seeds from a TOML file.",

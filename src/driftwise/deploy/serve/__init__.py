@@ -1,0 +1,4 @@
+"""`driftwise serve`: one adapter behind HTTP, with a stream for each camera.
+
+A request goes from `routes` or `inference_protocol` into the queue of `batcher`, whose thread hands it to `service`.
+"""
