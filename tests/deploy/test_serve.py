@@ -20,7 +20,7 @@ import tritonclient.http as triton
 from pictures import MODEL, write_classes
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
-from tiny import stream_data, trained_net
+from tiny import TinyNet, stream_data, trained_net
 from tritonclient.utils import InferenceServerException
 
 import driftwise
@@ -33,7 +33,6 @@ from driftwise.deploy.serve import admission
 from driftwise.deploy.serve.batcher import Batcher
 from driftwise.deploy.serve.limits import Limits, Refusal
 from driftwise.deploy.serve.listening import listen, read_token
-from driftwise.deploy.serve.replies import answer_for
 from driftwise.deploy.serve.server import Server
 from driftwise.deploy.serve.service import Record, Service
 from driftwise.deploy.serve.state_folder import StateFolder
@@ -42,6 +41,8 @@ from driftwise.models import Classifier
 CLEAN, NOISY = stream_data()[0][:13].flatten(0, 1), stream_data()[0][13:27].flatten(0, 1)
 TENT = Adaptation(method="tent", settings={"lr": 0.01})
 TOKEN = "0123456789abcdef"
+# TENT makes every earlier image count in an answer, which these tests rely on.
+pytestmark = pytest.mark.filterwarnings("ignore:tent relies on the statistics")
 
 
 def png(image):
@@ -199,10 +200,34 @@ def test_a_batch_keeps_within_the_limits(tmp_path, limits, passes):
     assert all(reply.result().rows for reply in replies) and batcher.passes == passes
 
 
-def test_an_answer_is_split_in_its_own_form():
-    batch = torch.arange(3)
-    assert answer_for({"out": batch}, slice(1, 2)) == {"out": torch.tensor([1])}
-    assert answer_for([{"boxes": batch[:count]} for count in range(3)], slice(1, 2)) == [{"boxes": torch.tensor([0])}]
+class Segmenter(TinyNet):
+    def forward(self, x):
+        return {"out": self.bn1(self.conv1(x))}
+
+
+class Detector(TinyNet):
+    def forward(self, x):
+        scores = self.bn1(self.conv1(x)).mean((2, 3)).sigmoid()
+        return [{"boxes": torch.ones(8, 4), "labels": torch.zeros(8).long(), "scores": own} for own in scores]
+
+
+@pytest.mark.parametrize("kind", [Segmenter, Detector])
+def test_each_request_gets_its_own_part_of_a_dense_answer(tmp_path, monkeypatch, kind):
+    module = kind().eval()
+    module.load_state_dict(trained_net().state_dict())
+    batcher = Batcher(make_service(tmp_path, Adaptation(method="bn1"), module=module))
+    cameras = {"two": CLEAN[:2], "one": NOISY[:1], "small": NOISY[:1, :, :8, :10]}
+    replies = {name: batcher.predict(name, images) for name, images in cameras.items()}
+    adapter = driftwise.adapt(module, "bn1")
+    expected = {name: adapter(images) for name, images in cameras.items()}
+    # This row shows which image's answer the task was handed.
+    monkeypatch.setattr(type(adapter.task), "row", lambda task, answer, _: {"top": float(task.scores(answer).max())})
+    with batcher.running():
+        pass
+    for name, answer in expected.items():
+        torch.testing.assert_close(replies[name].result().answer, answer)
+        tops = adapter.task.scores(answer).flatten(1).amax(1).tolist()
+        assert [row["top"] for row in replies[name].result().rows] == pytest.approx(tops, abs=1e-4)
 
 
 def test_streams_are_listed_inspected_reset_and_dropped(client):

@@ -24,6 +24,7 @@ def serve(
     states: Annotated[Path, Parameter(group=_SERVER)],
     source: Annotated[str | None, Parameter(group=DATA)] = None,
     source_domains: Annotated[str | None, Parameter(group=DATA)] = None,
+    columns: Annotated[str | None, Parameter(group=DATA)] = None,
     host: Annotated[str, Parameter(group=_SERVER)] = "127.0.0.1",
     port: Annotated[int, Parameter(group=_SERVER)] = 8000,
     token_file: Annotated[Path | None, Parameter(group=_SERVER)] = None,
@@ -55,6 +56,7 @@ def serve(
         states: The folder in which the streams' states are kept. One server uses it at a time.
         source: Labelled images of the kind that the model was trained on. Needed only the first time.
         source_domains: The domains of --source to use, separated by commas.
+        columns: The headings of a manifest as --source, if they are not the usual ones: path=photo,label=species.
         host: The address to listen on. Any but loopback needs a token, or --no-token.
         port: 0 takes any free port.
         token_file: A file with the token that clients must send. By default the variable DRIFTWISE_TOKEN, if it is set.
@@ -102,6 +104,7 @@ def serve(
             settings=chosen,
             source=source,
             source_domains=names(source_domains),
+            columns=columns,
             seed=seed,
             features=features,
             multilabel=multilabel,

@@ -1,22 +1,12 @@
-"""An adapter's answers and health as the plain values that JSON holds."""
+"""An adapter's rows and health as the plain values that JSON holds."""
 
 import math
 from dataclasses import asdict, fields
 from typing import Any
 
-from torch import Tensor
-from torch.utils._pytree import tree_map_only
-
 from driftwise.core.health.monitor import Health
 from driftwise.core.named_streams import NamedStream
 from driftwise.errors import DriftwiseError
-
-
-def answer_for(answer: Any, images: slice) -> Any:
-    """The part of a batch's answer that belongs to some of its images, in the same form."""
-    if isinstance(answer, list):  # A detector's, with an entry for each image.
-        return answer[images]
-    return tree_map_only(Tensor, lambda tensor: tensor[images], answer)
 
 
 def health_of(stream: NamedStream) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from driftwise.core import Adapter
 from driftwise.deploy.serve.limits import Limits, Refusal
-from driftwise.deploy.serve.replies import answer_for, health_of, plain
+from driftwise.deploy.serve.replies import health_of, plain
 from driftwise.deploy.serve.state_folder import StateFolder
 from driftwise.errors import DriftwiseError, DriftwiseWarning
 from driftwise.models import Classifier
@@ -119,11 +119,10 @@ class Service:
         names = [step.stream for step in steps for _ in step.images]
         with self._restarted([step.stream for step in steps if step.starts and step.stream in self.records]):
             answer = self.adapter(torch.cat([step.images for step in steps]), stream=names)
-        start = 0
         for step in steps:
-            own = answer_for(answer, slice(start, start := start + len(step.images)))
+            own = [row for row, name in enumerate(names) if name == step.stream]
             try:
-                yield self._reply(step, own)
+                yield self._reply(step, self.adapter.task.take(answer, own, len(names)))
             except Exception as error:  # The other streams have taken their steps, and must get their answers.
                 yield error
 
@@ -150,9 +149,9 @@ class Service:
         health = self._changed(name, earlier + count).health
         if step.ends:
             self.drop(name)
-        rows = []
+        task, rows = self.adapter.task, []
         for index in range(count):
-            row = self.adapter.task.row(answer_for(answer, slice(index, index + 1)), self.model.classes)
+            row = task.row(task.take(answer, [index], count), self.model.classes)
             if isinstance(row.get("confidence"), float) and plain(row["confidence"]) is None:
                 raise Refusal(500, "The model's output is not finite. Reset the stream, and serve with --guard.")
             rows.append({"item": f"{name}#{earlier + index}", "seconds": None, **plain(row), **health, "error": None})
