@@ -17,6 +17,19 @@ def test_gives_clips_own_logits_and_loads_without_the_tokenizer(tmp_path):
     assert hasattr(model, "text_model") and not hasattr(adapter.export().model, "text_model")
 
 
+def test_takes_a_tokenizer_of_transformers():
+    import tokenizers
+    import transformers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"pad": 1, "cat": 5, "big": 6, "dog": 7, "end": 127}))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    ours = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="pad")
+    model, x = build("clip"), pictures(2)
+    expected = model(**ours(["cat end", "big dog end"], padding=True, return_tensors="pt"), pixel_values=x)
+    adapter = driftwise.adapt(model, "source", classes=["cat", "big dog"], tokenizer=ours, prompt="{} end")
+    torch.testing.assert_close(adapter(x), expected.logits_per_image)
+
+
 def test_text_features_are_computed_once():
     texts = []
 

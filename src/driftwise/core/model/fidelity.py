@@ -43,17 +43,18 @@ class _Reads(TorchFunctionMode):
         self.ids: set[int] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Looking up a tensor's type or device is no use of its values, but `.data` or `.T` is.
+        if func.__name__ == "__get__" and not isinstance(value := func(*args), Tensor):
+            return value
         ids = [id(tensor) for tensor in nested.tensors([args, kwargs])]
-        if func.__name__ != "__get__" and (name := next(filter(None, map(self.forbidden.get, ids)), None)):
+        if name := next(filter(None, map(self.forbidden.get, ids)), None):
             raise DriftwiseError(
                 f"A copy of the model still uses the original's '{name}', so adapting it would have no effect. "
                 "Something in its forward pass reaches the original through a global variable or another object. "
                 "Make it use `self`, or pass the model without that wrapper."
             )
-        result = func(*args, **(kwargs or {}))
-        if result is not None and not isinstance(result, torch.Size | torch.dtype | torch.device | int):
-            self.ids.update(ids)
-        return result
+        self.ids.update(ids)
+        return func(*args, **(kwargs or {}))
 
 
 def watched_pass(network: Network, users: UsersModel, x: Tensor) -> Any:
