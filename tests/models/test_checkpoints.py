@@ -115,6 +115,7 @@ def test_a_plain_state_dict_of_protocol_4_loads(tmp_path, dtype):
         ({"state_dict": WANTED, "ema_state_dict": prefixed("module.", OTHER)}, "ema_state_dict"),  # mmengine swaps them
         ({"state_dict": prefixed("model.", WANTED) | prefixed("module.ema.", OTHER)}, "state_dict.module.ema"),
         ({"model": WANTED, "extra": {"swa": OTHER}, "out": pathlib.Path()}, "extra.swa"),
+        (OTHER | {"model_ema": WANTED}, ""),
     ],
 )
 def test_a_choice_between_weights_gets_a_note_whose_remedy_works(tmp_path, content, other):

@@ -59,8 +59,8 @@ def read_checkpoint(given: Path) -> Checkpoint:
     if entry and not any(key.startswith(entry) for key in tensors):
         entries = listing(dict.fromkeys(key.partition(".")[0] for key in tensors), 8)
         raise DriftwiseError(f"{path} has no weights under '{entry[:-1]}'. It has tensors under: {entries}.")
-    usual = _usual_entry(dict(mappings), tensors)
-    if not (entry or usual):
+    used = _usual_entry(dict(mappings), tensors) if entry is None else entry
+    if not used:
         _expect_weights(content, tensors, path)
     versions = {
         f"{start}{name}{'.' if name else ''}": record["version"]
@@ -73,9 +73,8 @@ def read_checkpoint(given: Path) -> Checkpoint:
         for key, value in content.items()
         if _AVERAGE.search(str(key)) and _is_unread(value) and sum(name.startswith(f"{key}.") for name in tensors) < 2
     )
-    used = entry or usual
     nested = frozenset(f"{start}{key}" for start, each in mappings if len(start) > len(used) for key in each)
-    return Checkpoint(path, tensors, used, bool(entry), nested, versions, metadata, _arguments(content), averages)
+    return Checkpoint(path, tensors, used, entry is not None, nested, versions, metadata, _arguments(content), averages)
 
 
 def _arguments(content: Mapping[Any, Any]) -> dict[str, Any]:
@@ -84,12 +83,13 @@ def _arguments(content: Mapping[Any, Any]) -> dict[str, Any]:
     return {name: value for name, value in pairs if not (isinstance(value, Tensor) or _is_left_out(value))}
 
 
-def _split(given: Path) -> tuple[Path, str]:
+def _split(given: Path) -> tuple[Path, str | None]:
+    """The file and, if one is named, the entry. "FILE:" names the top level."""
     if given.is_file():
-        return given, ""
+        return given, None
     name, _, entry = str(given).rpartition(":")
-    if entry and Path(name).is_file():
-        return Path(name), entry.rstrip(".") + "."
+    if Path(name).is_file():
+        return Path(name), entry and entry.rstrip(".") + "."
     if given.is_dir():
         raise DriftwiseError(
             f"{given} is a folder. Give the weights file in it or, if save_pretrained wrote it, --model hf:{given}."

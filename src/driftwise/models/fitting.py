@@ -78,7 +78,7 @@ def _note_other_weights(checkpoint: Checkpoint, wanted: Collection[str], prefix:
     if others := [each for each in _prefixes(map(_bare, checkpoint.tensors), wanted) if each != used]:
         _note(
             f"{checkpoint.path} holds more than one set of weights. Using '{used[:-1] or 'the top level'}', not "
-            f"{_some([repr(each[:-1]) for each in others])}. To choose, write {_choosing(checkpoint, others[0])}"
+            f"{_some([repr(each[:-1] or 'the top level') for each in others])}. To choose, write {_choosing(checkpoint, others[0])}"
         )
     elif checkpoint.unread_averages:
         _note(
