@@ -1,31 +1,16 @@
-"""ESPNet (Mehta et al., 2018), trained on Cityscapes, on the drives of CamVid: mIoU in %, at batch size 1.
+"""ESPNet (Mehta et al., 2018), trained on Cityscapes, for the streams of `dense.py`."""
 
-    python benchmarks/espnet.py DATA --methods source,norm
-
-DATA holds espnet/cityscapes.safetensors, and camvid/ with images/, masks/ and annotations.json.
-"""
-
-import argparse
-import json
-from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
 
-import numpy as np
 import torch
-from PIL import Image
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-import driftwise
-
-DRIVES = ("0016E5", "0006R0", "0001TP", "Seq05VD")
-CAMVID_CLASSES = 11
-"""The masks' next number marks unlabelled pixels."""
 AS_CAMVID = torch.tensor([3, 4, 1, 1, 7, 2, 6, 6, 5, 5, 0, 9, 10, 8, 8, 8, 8, 10, 10])
-_MEAN_BGR = torch.tensor([72.392, 82.909, 73.158]).view(3, 1, 1)
-_STD_BGR = torch.tensor([45.319, 46.153, 44.915]).view(3, 1, 1)
+# For BGR images in [0,1]. Its authors divide by 255 once more after standardising.
+NORMALIZATION = (tuple(mean / 255 for mean in (72.392, 82.909, 73.158)), (45.319, 46.153, 44.915))
 
 
 def _named(**layers: nn.Module) -> nn.Sequential:
@@ -87,7 +72,7 @@ class Encoder(nn.Module):
 
 
 class ESPNet(nn.Module):
-    """Takes what `preprocess` gives, with sides that are multiples of 8."""
+    """Takes BGR images under NORMALIZATION, with sides that are multiples of 8."""
 
     def __init__(self, classes: int = 20) -> None:
         super().__init__()
@@ -110,54 +95,5 @@ def load_espnet(data: Path) -> ESPNet:
     return model.eval()
 
 
-def preprocess(images: Tensor) -> Tensor:
-    """ESPNet's input for RGB images in [0,1]."""
-    return (images.flip(1) * 255 - _MEAN_BGR) / _STD_BGR / 255
-
-
 def camvid_classes(logits: Tensor) -> Tensor:
     return AS_CAMVID[logits[:, : len(AS_CAMVID)].max(1).indices]
-
-
-def camvid_stream(data: Path, drives: Sequence[str] = DRIVES, every: int = 3) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """Each drive's frames in time order: the drive, an RGB batch of one in [0,1], and its mask (1, H, W)."""
-    folder = data / "camvid"
-    frames = json.loads((folder / "annotations.json").read_text(encoding="utf-8"))["images"]
-    for drive in drives:
-        for path in [folder / frame["file_name"] for frame in frames if frame["sequence"] == drive][::every]:
-            image, mask = (np.array(Image.open(each)) for each in (path, folder / "masks" / f"{path.stem}.png"))
-            pixels = torch.from_numpy(image).permute(2, 0, 1)[None].contiguous()
-            yield drive, pixels / 255, torch.from_numpy(mask)[None].long()
-
-
-@torch.no_grad()
-def miou_by_drive(
-    segment: Callable[[Tensor], Tensor], stream: Iterator[tuple[str, Tensor, Tensor]]
-) -> dict[str, float]:
-    """`segment` gives CamVid's class for each pixel. The mean is over the classes that a drive's masks have."""
-    counts: dict[str, Tensor] = {}
-    for drive, image, mask in stream:
-        pairs = (mask * CAMVID_CLASSES + segment(image))[mask < CAMVID_CLASSES]
-        counts[drive] = counts.get(drive, 0) + pairs.bincount(minlength=CAMVID_CLASSES**2).view(CAMVID_CLASSES, -1)
-    scores = {}
-    for drive, confusion in counts.items():
-        right, true = confusion.diag(), confusion.sum(1)
-        scores[drive] = 100 * float((right / (true + confusion.sum(0) - right))[true > 0].mean())
-    return scores
-
-
-def score(model: Callable[[Tensor], Tensor], data: Path, drives: Sequence[str] = DRIVES) -> dict[str, float]:
-    """The mIoU of ESPNet, or of an adapter of it, on each drive in turn and without a reset."""
-    return miou_by_drive(lambda image: camvid_classes(model(preprocess(image))), camvid_stream(data, drives))
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--methods", default="source,auto")
-    parser.add_argument("--drives", default=",".join(DRIVES))
-    options = parser.parse_args()
-    for method in options.methods.split(","):
-        found = score(driftwise.adapt(load_espnet(options.data), method), options.data, options.drives.split(","))
-        by_drive = "  ".join(f"{drive} {value:.1f}" for drive, value in found.items())
-        print(f"{method:10} {by_drive}  mean {sum(found.values()) / len(found):.1f}", flush=True)
