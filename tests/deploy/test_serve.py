@@ -1,5 +1,6 @@
 """Every server here is real, on a free port of loopback. One is a process of its own; the rest are threads."""
 
+import base64
 import http.client
 import io
 import json
@@ -20,7 +21,8 @@ import tritonclient.http as triton
 from pictures import MODEL, write_classes
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
-from tiny import TinyNet, stream_data, trained_net
+from scenes import Detector, Segmenter, scene
+from tiny import stream_data, trained_net
 from tritonclient.utils import InferenceServerException
 
 import driftwise
@@ -200,34 +202,22 @@ def test_a_batch_keeps_within_the_limits(tmp_path, limits, passes):
     assert all(reply.result().rows for reply in replies) and batcher.passes == passes
 
 
-class Segmenter(TinyNet):
-    def forward(self, x):
-        return {"out": self.bn1(self.conv1(x))}
-
-
-class Detector(TinyNet):
-    def forward(self, x):
-        scores = self.bn1(self.conv1(x)).mean((2, 3)).sigmoid()
-        return [{"boxes": torch.ones(8, 4), "labels": torch.zeros(8).long(), "scores": own} for own in scores]
-
-
 @pytest.mark.parametrize("kind", [Segmenter, Detector])
-def test_each_request_gets_its_own_part_of_a_dense_answer(tmp_path, monkeypatch, kind):
+def test_each_request_gets_its_own_masks_or_boxes(tmp_path, kind):
     module = kind().eval()
-    module.load_state_dict(trained_net().state_dict())
-    batcher = Batcher(make_service(tmp_path, Adaptation(method="bn1"), module=module))
-    cameras = {"two": CLEAN[:2], "one": NOISY[:1], "small": NOISY[:1, :, :8, :10]}
-    replies = {name: batcher.predict(name, images) for name, images in cameras.items()}
-    adapter = driftwise.adapt(module, "bn1")
-    expected = {name: adapter(images) for name, images in cameras.items()}
-    # This row shows which image's answer the task was handed.
-    monkeypatch.setattr(type(adapter.task), "row", lambda task, answer, _: {"top": float(task.scores(answer).max())})
+    batcher = Batcher(make_service(tmp_path, Adaptation(method="norm"), module=module))
+    cameras = {"two": (0, 3), "one": (6,), "tall": (1,)}
+    files = {name: [png(Preprocessing()(scene(n)[0])) for n in numbers] for name, numbers in cameras.items()}
+    replies = {name: batcher.predict(name, own) for name, own in files.items()}
     with batcher.running():
         pass
-    for name, answer in expected.items():
-        torch.testing.assert_close(replies[name].result().answer, answer)
-        tops = adapter.task.scores(answer).flatten(1).amax(1).tolist()
-        assert [row["top"] for row in replies[name].result().rows] == pytest.approx(tops, abs=1e-4)
+    for name, numbers in cameras.items():
+        for row, (_, mask, boxes) in zip(replies[name].result().rows, map(scene, numbers), strict=True):
+            row = json.loads(json.dumps(row))
+            if kind is Segmenter:
+                assert np.array_equal(Image.open(io.BytesIO(base64.b64decode(row["mask"]))), mask)
+            else:
+                assert sorted((n, *box) for n, box in zip(row["prediction"], row["boxes"], strict=True)) == boxes
 
 
 def test_streams_are_listed_inspected_reset_and_dropped(client):

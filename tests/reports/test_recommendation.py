@@ -22,6 +22,7 @@ def scoring(method, right, images=10_000):
     return SimpleNamespace(
         run=replace(STORED.run, method=method),
         info=STORED.info,
+        dense=False,
         folder=STORED.folder.with_name(method),
         scores=SimpleNamespace(accuracy=right, domains={}),
         steps=SimpleNamespace(borders=[(0, "all")]),

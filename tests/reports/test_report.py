@@ -74,6 +74,22 @@ def test_a_folder_of_format_1_gives_the_tables_that_it_gave(folder, capsys):
     assert sorted(re.findall(r"▼ (-[\d.]+)", page.text)) == sorted(losses)
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("report.html", "<title>My thesis</title>"),
+        ("summary.csv", "method,seed,domain,images,accuracy,gain,my notes\n"),
+        ("overall.csv", ""),
+    ],
+)
+def test_a_users_own_file_is_never_replaced(folder, capsys, name, content):
+    (folder / name).write_text(content)
+    before = {path: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+    assert main(["report", str(folder)]) != 0
+    assert "Move or rename it" in " ".join(capsys.readouterr().err.split())
+    assert {path: path.read_bytes() for path in folder.iterdir() if path.is_file()} == before
+
+
 def test_windowed_accuracy_follows_the_stored_rows():
     result = read_results(FORMAT_1)[1]
     rows = [row for row in result.predictions().to_pylist() if not row["probe"]]

@@ -44,6 +44,7 @@ def test_the_task_is_recognised_and_the_output_has_the_models_form(kind):
     [
         ("tensor", "dua"),
         ("fcn", "tent"),
+        ("fcn", "cotta"),
         ("segformer", "norm"),
         ("faster_rcnn", "dua"),
         ("detr", "dua"),
@@ -51,7 +52,8 @@ def test_the_task_is_recognised_and_the_output_has_the_models_form(kind):
         ("clip", "tent"),
     ],
 )
-def test_keeps_the_contract(kind, method):
+def test_keeps_the_contract(kind, method, monkeypatch):
+    monkeypatch.setattr(averaged_over_scales, "__defaults__", ((1.5,),))  # Fewer views, for speed.
     options = {"source": pictures(3, seed=1), **OPTIONS.get(kind, {})}
     trial = Trial(method, options, build(kind), pictures(9).split(3))
     for check in CHECKS.values():
@@ -126,6 +128,7 @@ def test_a_size_that_the_model_cannot_take_changes_nothing():
     [
         ("fcn", "lame", {}, "cannot adapt a model for segmentation. Use auto"),
         ("detr", "tent", {}, "cannot adapt a model for detection"),
+        ("detr", "cotta", {}, "cannot adapt a model for detection"),
         ("tensor", "eata", {"source": pictures(2)}, "segmentation"),
         ("tensor", "sar", {"task": "segmentation"}, "segmentation"),
         ("tensor", "tent", {"replay": True, "source": (pictures(2), torch.zeros(2, 4, 4))}, "Switch its replay off"),
@@ -187,6 +190,18 @@ def test_tent_minimises_the_mean_entropy_of_the_pixels():
     adapter(x)
     torch.distributions.Categorical(logits=model.train()(x).movedim(1, -1)).entropy().mean().backward()
     torch.testing.assert_close(adapter.export()[0][1].bias, model[0][1].bias - model[0][1].bias.grad)
+
+
+def test_cotta_answers_with_its_teachers_mean_over_scales_and_learns_from_that():
+    x, model = 4 * pictures(1, 64, 64) - 2, adapt("tensor", "source").export().train().requires_grad_()
+    options = {"task": "segmentation", "optimizer": "sgd", "lr": 1.0, "restore_prob": 0, "teacher_momentum": 0}
+    adapter = adapt("tensor", "cotta", confidence_threshold=1.0, **options)
+    answer = adapter(x)
+    with torch.no_grad():
+        expected = averaged_over_scales(lambda view: model(view).movedim(1, -1), x).movedim(-1, 1)
+    torch.testing.assert_close(answer, expected)
+    nn.functional.cross_entropy(model(x), expected.softmax(1)).backward()
+    torch.testing.assert_close(adapter.exported()[1].bias, model[1].bias - model[1].bias.grad)
 
 
 def test_views_are_mapped_back_to_the_image():

@@ -19,6 +19,11 @@ def names(text: str | None) -> tuple[str, ...]:
     return tuple(item.strip() for item in (text or "").split(",") if item.strip())
 
 
+def check_min_score(min_score: float) -> None:
+    if not 0 <= min_score <= 1:
+        raise DriftwiseError(f"--min-score cannot be {min_score:g}. Give a number from 0 to 1.")
+
+
 def numbers(flag: str, text: str | None, kind: type = float) -> tuple[Any, ...]:
     try:
         return tuple(kind(item) for item in names(text))
@@ -43,8 +48,11 @@ class ModelOptions:
     std: Annotated[str | None, Parameter(group=_PREPROCESSING)] = None
     """What images are then divided by."""
 
-    resize_mode: Annotated[Literal["center", "squash", "border"] | None, Parameter(group=_PREPROCESSING)] = None
-    """Fit the shorter side and crop the centre, squash both sides, or fit the longer side and pad."""
+    resize_mode: Annotated[
+        Literal["center", "squash", "border", "within", "none"] | None, Parameter(group=_PREPROCESSING)
+    ] = None
+    """center fits the shorter side and crops; squash fits both; border fits the longer side and pads; within keeps the
+    image's shape, with --size as SHORTERxLONGER at most; none leaves images at their own size."""
     crop_fraction: Annotated[float | None, Parameter(group=_PREPROCESSING)] = None
     """The share of the resized image that the crop keeps, such as 0.875."""
     interpolation: Annotated[str | None, Parameter(group=_PREPROCESSING)] = None
@@ -70,13 +78,20 @@ class ModelOptions:
 @dataclass(frozen=True, kw_only=True)
 class DataOptions:
     data: Annotated[str, Parameter(group=DATA)]
-    """Labelled images: class folders, domain/class folders, a CSV manifest, .npz, a COCO file or a benchmark."""
+    """Labelled images: class folders, domain/class folders, a CSV manifest, .npz, a COCO file or a benchmark. For a
+    segmenter or a detector: a folder with images/ and masks/, a COCO file or Pascal VOC's folder."""
     domains: Annotated[str | None, Parameter(group=DATA)] = None
     """The domains to use, in this order, separated by commas."""
     domain_field: Annotated[str | None, Parameter(group=DATA)] = None
     """The field of a COCO file's images that names their domain."""
     columns: Annotated[str | None, Parameter(group=DATA)] = None
     """A manifest's headings, if they are not the usual ones: any of path=photo,label=species,domain=site."""
+    masks: Annotated[str | None, Parameter(group=DATA)] = None
+    """The folder of masks, if it is not masks/ beside images/."""
+    mask_classes: Annotated[str | None, Parameter(group=DATA)] = None
+    """The names of the masks' numbers, if those are not the model's: as for --classes, or CVAT's labelmap.txt."""
+    ignore: Annotated[str | None, Parameter(group=DATA)] = None
+    """Classes of the masks or boxes that are not scored, by number or name. In masks, 255 never is."""
     severity: Annotated[int | None, Parameter(group=DATA)] = None
     """Of CIFAR-10-C, CIFAR-100-C or ImageNet-C: 1 to 5, and 5 unless given."""
     subset: Annotated[bool, Parameter(group=DATA, show_default=False)] = False
@@ -92,6 +107,9 @@ class DataOptions:
             "severity": self.severity,
             "subset": subset,
             "columns": self.columns,
+            "masks": self.masks,
+            "mask_classes": self.mask_classes,
+            "ignore": self.ignore,
         }
         options = {name: value for name, value in given.items() if value is not None}
         return DataSpec(path=self.data, domains=names(self.domains), options=options, **more)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from driftwise.cli.options import DATA, ModelOptions, names
+from driftwise.cli.options import DATA, ModelOptions, check_min_score, names
 from driftwise.cli.output import assignments, new_file
 from driftwise.cli.run import progress_bars
 from driftwise.errors import DriftwiseError, DriftwiseWarning
@@ -27,7 +27,8 @@ def predict(
     no_monitor: bool = False,
     multilabel: bool = False,
     features: str | None = None,
-    batch_size: int = 10,
+    batch_size: int | None = None,
+    min_score: float = 0.5,
     seed: int | None = None,
     device: str = "auto",
     fast: bool = False,
@@ -39,18 +40,19 @@ def predict(
 
     Args:
         data: A folder of images, a CSV manifest with a path column, one image or a video.
-        out: The .csv or .jsonl file, which gets its rows batch by batch.
+        out: The .csv or .jsonl file, which gets its rows batch by batch. Masks go to a folder beside it.
         state: The adapter's file. It is loaded if it exists, and saved on the way and at the end.
         method: A name, or your own as file.py:Class. By default the state's, or else auto.
         settings: The method's settings, as in --set lr=1e-4.
-        source: Labelled images of the kind that the model was trained on. Needed only the first time.
+        source: Images of the kind that the model was trained on, labelled for a classifier. Needed only the first time.
         source_domains: The domains of --source to use, separated by commas.
         columns: The headings of the manifests, if they are not the usual ones: path=photo,label=species.
         guard: Roll back to the last healthy state on collapse.
         no_monitor: Leave the columns drift, strength and collapse empty, and save their forward passes.
         multilabel: The model's outputs are independent yes-or-no answers.
         features: The module whose input is the features, if that is not the last linear layer.
-        batch_size: Images in a batch.
+        batch_size: Images in a batch: 10 unless given, or 1 for a segmenter or a detector.
+        min_score: A detector's boxes with a lower score are left out.
         seed: Of the method's random draws. By default the state's, or else 0.
         device: cpu, cuda, cuda:1, ...; auto is CUDA where there is one.
         fast: Trade exactness for speed: bfloat16, channels-last and compilation.
@@ -58,6 +60,7 @@ def predict(
     """
     target = new_file(out, (".csv", ".jsonl"), overwrite or state is not None)
     state_file = None if state is None else new_file(state, (), True, "--state")
+    check_min_score(min_score)
     chosen = assignments(settings)
 
     from driftwise.data import Unlabelled
@@ -95,6 +98,7 @@ def predict(
             how,
             state=state_file,
             batch_size=batch_size,
+            min_score=min_score,
             overwrite=overwrite,
             progress=progress,
         )

@@ -25,11 +25,11 @@ def show_answer(summary: "Summary", folder: Path) -> None:
     from rich.table import Column, Table
 
     from driftwise.reports.answer import answer, gain_text, losses_text
-    from driftwise.runs.results import REPORT_FILE
+    from driftwise.runs.derived_files import REPORT_FILE
 
     forgets = summary.frozen.forget_rate is not None
     several = len(summary.frozen.domains) > 1
-    figures = ("Accuracy %", "Gain", *(["Forgets"] if forgets else []), "Time")
+    figures = (f"{summary.metric_title} %", "Gain", *(["Forgets"] if forgets else []), "Time")
     columns = [Column(title, justify="right", no_wrap=True) for title in figures]
     table = Table(Column("Method", overflow="fold"), *columns, *(["Loses on"] if several else []), box=box.SIMPLE_HEAD)
     for method in summary.methods:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,6 +16,7 @@ from driftwise.runs.spec import Protocol, Run
 
 if TYPE_CHECKING:
     from driftwise.runs.samples import Progress
+    from driftwise.runs.setup import Loader
 
 _METHODS = Group("Methods", sort_key=3)
 _STREAM = Group("Stream", sort_key=4)
@@ -40,7 +42,7 @@ def run(
     corruptions: Annotated[str | None, Parameter(group=_STREAM)] = None,
     order: Annotated[str | None, Parameter(group=_STREAM)] = None,
     limit: Annotated[int | None, Parameter(group=_STREAM)] = None,
-    batch_size: Annotated[int, Parameter(group=_STREAM)] = 10,
+    batch_size: Annotated[int | None, Parameter(group=_STREAM)] = None,
     seeds: Annotated[str, Parameter(group=_STREAM, alias="--seed")] = "0",
     protocol: Annotated[Protocol, Parameter(group=_STREAM)] = "continual",
     epochs: Annotated[int | None, Parameter(group=_STREAM)] = None,
@@ -60,7 +62,8 @@ def run(
 
     Args:
         out: The folder for the report, the tables and every prediction.
-        source: Labelled images of the kind that the model was trained on, in any form that --data takes.
+        source: Labelled images of the kind that the model was trained on, in any form that --data takes. For a
+            segmenter or a detector, a folder of images will do.
         source_domains: The domains of --source, or else of --data, that are the source data.
         methods: Names separated by commas, or your own as file.py:Class. The frozen model (source) is always run.
         settings: METHOD.SETTING=VALUE, such as artta.gamma=0.1; without METHOD, for each method that has the setting.
@@ -69,7 +72,7 @@ def run(
         corruptions: Corrupt the images, one domain for each: all, or names with severities, as in clean,fog,snow:3.
         order: Any of given, shuffled, runs:40, skewed:0.6, gradual, mixed, laps:3 and FILE.npz:ARRAY, joined by commas.
         limit: Use only the first images of each domain, after ordering.
-        batch_size: Images in a batch.
+        batch_size: Images in a batch: 10 unless given, or 1 for a segmenter or a detector.
         seeds: Separated by commas. Each gives another order, other corruptions and other random draws.
         protocol: reset starts each domain afresh. short_term and long_term also measure forgetting.
         epochs: Of long_term: 20 unless given.
@@ -96,7 +99,7 @@ def run(
         order=order,
         protocol=protocol,
         epochs=epochs if epochs is not None else 20 if protocol == "long_term" else 1,
-        batch_size=batch_size,
+        batch_size=Run.batch_size if batch_size is None else batch_size,
         device=device,
         features=features,
         fast=fast,
@@ -109,16 +112,22 @@ def run(
         raise DriftwiseError("--probe is for measuring forgetting. Add --protocol short_term or long_term.")
     chosen_seeds = numbers("--seeds", seeds, int)
     from driftwise.runs.compare import plan
+    from driftwise.runs.setup import Loader
 
     runs = plan(template, names(",".join(methods)), settings, chosen_seeds)
+    loader = Loader()
+    if batch_size is None and runs and loader.setup(runs[0]).model.dense:
+        runs = [replace(each, batch_size=1) for each in runs]
     try:
-        run_and_report(runs, out, overwrite=overwrite, add=add)
+        run_and_report(runs, out, overwrite=overwrite, add=add, loader=loader)
     except KeyboardInterrupt:
         print(f"To go on, repeat the command{' without --overwrite' if overwrite else ''}.", file=sys.stderr)
         raise
 
 
-def run_and_report(runs: Iterable[Run], out: Path, *, overwrite: bool = False, add: bool = False) -> None:
+def run_and_report(
+    runs: Iterable[Run], out: Path, *, overwrite: bool = False, add: bool = False, loader: "Loader | None" = None
+) -> None:
     """Execute the runs with progress bars, write the report, and print its answer."""
     from driftwise.reports.folder import has_report, write_report
     from driftwise.reports.summary import summarize
@@ -126,7 +135,7 @@ def run_and_report(runs: Iterable[Run], out: Path, *, overwrite: bool = False, a
 
     out = Path(out).expanduser()
     with progress_bars() as progress:
-        results = compare(runs, out, overwrite=overwrite, add=add, progress=progress)
+        results = compare(runs, out, overwrite=overwrite, add=add, progress=progress, loader=loader)
     if has_report(out):
         print(f"{out} holds these runs already, and is left as it is. To run them again, pass --overwrite.\n")
         show_answer(summarize(results), out)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from cyclopts import Group, Parameter
 
-from driftwise.cli.options import DATA, ModelOptions, names
+from driftwise.cli.options import DATA, ModelOptions, check_min_score, names
 from driftwise.cli.output import assignments
 from driftwise.deploy.serve.limits import Limits
 from driftwise.deploy.serve.listening import listen, read_token, url_of
@@ -38,6 +38,7 @@ def serve(
     guard: Annotated[bool, Parameter(group=_METHOD, show_default=False)] = False,
     no_monitor: Annotated[bool, Parameter(group=_METHOD, show_default=False)] = False,
     multilabel: Annotated[bool, Parameter(group=_METHOD, show_default=False)] = False,
+    min_score: Annotated[float, Parameter(group=_METHOD)] = 0.5,
     features: Annotated[str | None, Parameter(group=_METHOD)] = None,
     seed: Annotated[int | None, Parameter(group=_METHOD)] = None,
     device: Annotated[str, Parameter(group=_METHOD)] = "auto",
@@ -54,7 +55,7 @@ def serve(
 
     Args:
         states: The folder in which the streams' states are kept. One server uses it at a time.
-        source: Labelled images of the kind that the model was trained on. Needed only the first time.
+        source: Images of the kind that the model was trained on, labelled for a classifier. Needed only the first time.
         source_domains: The domains of --source to use, separated by commas.
         columns: The headings of a manifest as --source, if they are not the usual ones: path=photo,label=species.
         host: The address to listen on. Any but loopback needs a token, or --no-token.
@@ -68,6 +69,7 @@ def serve(
         guard: Roll a stream back to its last healthy state on collapse.
         no_monitor: Do not measure the streams' health.
         multilabel: The model's outputs are independent yes-or-no answers.
+        min_score: A detector's boxes with a lower score are left out.
         features: The module whose input is the features, if that is not the last linear layer.
         seed: Of the method's random draws. By default that of --states, or else 0.
         device: cpu, cuda, cuda:1, ...; auto is CUDA where there is one.
@@ -79,6 +81,7 @@ def serve(
         max_batch: Images in one call of the adapter, and so in one request.
     """
     limits = Limits(megabytes=max_megabytes, pixels=max_pixels, streams=max_streams, queue=max_queue, batch=max_batch)
+    check_min_score(min_score)
     if not 0 < save_seconds <= _DAY:
         raise DriftwiseError(f"--save-seconds cannot be {save_seconds:g}. Give a number above 0, up to {_DAY:,}.")
     if not re.fullmatch(r"\w[\w.-]*", model_name):
@@ -116,7 +119,7 @@ def serve(
         with folder.locked():
             loaded = Loader().model(model.spec())
             loaded.module.to(place)
-            service = Service(folder.adapter(loaded, how), loaded, folder, limits, save_seconds)
+            service = Service(folder.adapter(loaded, how), loaded, folder, limits, save_seconds, min_score)
             server = Server(service, model_name, token)
             with server.stopped_by_signals():
                 where = f"{url_of(listener)}, with {len(service.records):,} streams from {states}"

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from driftwise.data.annotations import ListedObjects
 from driftwise.data.classes import match_classes
 from driftwise.data.corruptions import corrupt
 from driftwise.data.domain import Domain, join
@@ -91,6 +92,8 @@ class Data:
 
     def for_model(self, names: Sequence[str] | None, count: int) -> "Data":
         """With labels that are the outputs of a model with `count` classes (two, for a one-logit head)."""
+        if self.domains[0].annotations is not None:
+            return self._annotated_for_model(names, count)
         count = max(count, 2)
         if names and len(names) != count:
             raise DriftwiseError(
@@ -123,6 +126,27 @@ class Data:
     def stream(self, order: str | None = None, seed: int = 0) -> Stream:
         """The domains in an order such as "shuffled", "runs:40,first:500" or "laps:3,shuffled"."""
         return arrange(self.domains, order or self.order, seed, self.as_read)
+
+    def _annotated_for_model(self, names: Sequence[str] | None, count: int) -> "Data":
+        first = (self.domains[0].annotations or [])[0]
+        masks = not isinstance(first, ListedObjects)
+        legend, note = first.legend.for_model(names, max(count, 2) if masks else count, masks)
+
+        def relabel(domain: Domain) -> Domain:
+            annotations = [replace(each, legend=legend) for each in domain.annotations or ()]
+            return replace(domain, annotations=annotations or None)
+
+        domains = tuple(map(relabel, self.domains))
+        for domain in domains:
+            # An unknown class shows now, and not halfway through a run. Masks would have to be decoded for that.
+            boxes = [each.labels() for each in domain.annotations or () if isinstance(each, ListedObjects)]
+            if boxes and max(labels.max(initial=-1) for labels in boxes) < 0:
+                raise DriftwiseError(
+                    f"No image of the domain '{domain.name}' in {first.file} has a box that is scored, so it has no "
+                    "mAP. Join it with another domain, or leave it out with --domains."
+                )
+        source = self.source and relabel(self.source)
+        return replace(self, domains=domains, source=source, classes=tuple(names) if names else None).noting(note)
 
     def _every_domain(self) -> list[Domain]:
         return [domain for domain in (*self.domains, self.source, self.validation) if domain is not None]

@@ -4,15 +4,25 @@ import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch.utils.data import Dataset
 
+from driftwise.data.annotations import Annotation
 from driftwise.data.images import Picture
 from driftwise.data.preprocessing import Preprocessing
 from driftwise.errors import DriftwiseError
+from driftwise.tasks.placement import Placement
+
+
+class Scene(NamedTuple):
+    """An image's mask or boxes, and where the image lies in the model's input."""
+
+    truth: Any
+    placement: Placement
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +35,7 @@ class Domain:
         load: Decodes the image at an index.
         group: "day" or "night", where the data says so.
         effect: Applied to the resized picture and its name. Corruptions go here: resizing would wash them out.
+        annotations: Each image's mask or boxes, for a segmenter or a detector. The labels are then all 0.
     """
 
     name: str
@@ -33,13 +44,24 @@ class Domain:
     load: Callable[[int], Picture] = field(repr=False)
     group: str | None = None
     effect: Callable[[Picture, str], Picture] | None = field(default=None, repr=False)
+    annotations: Sequence[Annotation] | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def image(self, index: int, preprocessing: Preprocessing) -> torch.Tensor:
         """One image in [0, 1], at the model's size."""
-        picture = self.load(index)
+        return self._prepared(self.load(index), index, preprocessing)
+
+    def sample(self, index: int, preprocessing: Preprocessing) -> tuple[torch.Tensor, Scene | None]:
+        """`image`, and its ground truth if the domain has annotations."""
+        picture, scene = self.load(index), None
+        if self.annotations is not None:
+            placement = preprocessing.placement(picture)
+            scene = Scene(self.annotations[index].read(placement.image), placement)
+        return self._prepared(picture, index, preprocessing), scene
+
+    def _prepared(self, picture: Picture, index: int, preprocessing: Preprocessing) -> torch.Tensor:
         try:
             picture = preprocessing.fit(picture)
         except DriftwiseError as error:
@@ -50,7 +72,9 @@ class Domain:
         """The images at these indices, in that order."""
         rows = np.asarray(indices, dtype=np.int64)
         items = [self.items[row] for row in rows.tolist()]
-        return replace(self, labels=self.labels[rows], items=items, load=partial(_load_row, self.load, rows))
+        annotations = self.annotations and [self.annotations[row] for row in rows.tolist()]
+        load = partial(_load_row, self.load, rows)
+        return replace(self, labels=self.labels[rows], items=items, load=load, annotations=annotations)
 
     def split(self, seed: int, held_out: float = 0.1) -> tuple["Domain", "Domain"]:
         """Kerssies' training and validation parts: the latter is the end of a seeded permutation."""
@@ -93,6 +117,7 @@ def join(domains: Sequence[Domain], name: str | None = None) -> Domain:
         np.concatenate([domain.labels for domain in domains]),
         [item for domain in domains for item in domain.items],
         partial(_load_joined, tuple(domains), starts),
+        annotations=[each for domain in domains for each in domain.annotations or ()] or None,
     )
 
 

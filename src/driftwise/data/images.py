@@ -113,6 +113,11 @@ def to_picture(image: object, name: object) -> Picture:
     return to_rgb(Image.fromarray(values[..., 0] if values.shape[2] == 1 else values), name)
 
 
+def size_of(picture: Picture) -> tuple[int, int]:
+    """Height and width."""
+    return (picture.shape[1], picture.shape[2]) if isinstance(picture, torch.Tensor) else picture.size[::-1]
+
+
 def to_pil(picture: Picture) -> Image.Image:
     if isinstance(picture, Image.Image):
         return picture

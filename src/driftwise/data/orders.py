@@ -120,6 +120,8 @@ def arrange(domains: Sequence[Domain], order: str, seed: int, as_read: Sequence[
             segments = _from_file(stream, Path(file[1]).expanduser(), file[2], as_read)
         else:
             name, value = _parse(part)
+            if name in ("runs", "skewed") and domains[0].annotations is not None:
+                raise DriftwiseError(f"The order '{name}' needs one class an image. Use given, shuffled or mixed.")
             segments = _ORDERS[name].step(stream, value, _draw(seed, name))
     return replace(stream, segments=tuple(segments))
 

@@ -10,13 +10,14 @@ import torch
 from PIL import Image
 from torch.nn import functional
 
-from driftwise.data.images import MAX_PIXELS, Picture, to_pil
+from driftwise.data.images import MAX_PIXELS, Picture, size_of, to_pil
 from driftwise.errors import DriftwiseError
+from driftwise.tasks.placement import Placement
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 MAX_SIZE = 8192
-_MODES = ("center", "squash", "border")
+_MODES = ("center", "squash", "border", "within")
 _INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "box", "hamming", "lanczos")
 
 
@@ -28,7 +29,8 @@ class Preprocessing:
         size: The model's input as (height, width); one number means a square. None leaves images as they are.
         crop_fraction: Images are resized to `size / crop_fraction` before the crop.
         resize: That size in pixels instead, as torchvision and transformers state it.
-        mode: "center" fits the shorter side, "border" the longer one (and pads), "squash" both.
+        mode: "center" fits the shorter side, "border" the longer one (and pads), "squash" both. "within" keeps the
+            whole image and its shape, as detectors do: the two numbers of `size` limit its shorter and longer side.
         antialias: False resizes as torch does without antialiasing.
         mean, std: One number for each channel, or one for all.
     """
@@ -109,13 +111,29 @@ class Preprocessing:
         """Resize and crop only."""
         if self.size is None:
             return picture
-        height, width = picture.shape[1:] if isinstance(picture, torch.Tensor) else picture.size[::-1]
+        height, width = size_of(picture)
         scaled = self._scaled_size(self.size, height, width)
         if math.prod(scaled) > MAX_PIXELS:
             raise DriftwiseError(f"{width}×{height} pixels is too narrow a strip to resize. Crop it.")
         if scaled != (height, width):
             picture = self._resized(picture, scaled)
-        return picture if scaled == self.size else self._cropped(picture, scaled, self.size)
+        return picture if self.input_size in (None, scaled) else self._cropped(picture, scaled, self.size)
+
+    @property
+    def input_size(self) -> tuple[int, int] | None:
+        """None if it depends on the image."""
+        return None if self.mode == "within" else self.size
+
+    @property
+    def keeps_whole_image(self) -> bool:
+        uncropped = self.crop_fraction == 1 and self.resize in (None, self.size)
+        return self.size is None or (self.mode != "center" and uncropped)
+
+    def placement(self, picture: Picture) -> Placement:
+        """Where the picture lies in the input, if this `keeps_whole_image`."""
+        own = size_of(picture)
+        scaled = own if self.size is None else self._scaled_size(self.size, *own)
+        return Placement(own, self.input_size or scaled, scaled)
 
     def _scaled_size(self, size: tuple[int, int], height: int, width: int) -> tuple[int, int]:
         high, wide = self.resize or (math.floor(side / self.crop_fraction) for side in size)
@@ -123,6 +141,10 @@ class Preprocessing:
             return high, wide
         if self.mode == "center" and high == wide:  # torchvision truncates here, where timm rounds below.
             return (int(high * height / width), wide) if width <= height else (high, int(wide * width / height))
+        if self.mode == "within":
+            factor = min(min(size) / min(height, width), max(size) / max(height, width))
+            # Detectors' own code truncates.
+            return max(1, int(height * factor + 1e-6)), max(1, int(width * factor + 1e-6))
         ratio = (max if self.mode == "border" else min)(height / high, width / wide)
         return max(1, round(height / ratio)), max(1, round(width / ratio))
 

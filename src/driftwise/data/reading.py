@@ -13,28 +13,28 @@ from driftwise.data.benchmarks.cifar import is_clean_cifar, read_clean_cifar
 from driftwise.data.collection import Data
 from driftwise.data.domain import Domain
 from driftwise.data.readers.arrays import has_images, read_arrays
-from driftwise.data.readers.coco import read_coco
-from driftwise.data.readers.common import UnfitOption, entries, suffix
+from driftwise.data.readers.coco import is_coco_file, read_coco
+from driftwise.data.readers.common import UnfitOption, entries, existing, suffix
 from driftwise.data.readers.datasets import read_datasets
 from driftwise.data.readers.folders import read_folders
 from driftwise.data.readers.manifest import MANIFEST_SUFFIXES, Columns, is_manifest, read_manifest
-from driftwise.data.text import read_text
+from driftwise.data.scenes import read_boxes, read_images, read_masks
+from driftwise.data.text import split_names
 from driftwise.errors import DriftwiseError
 
-# The last three are Roboflow's, Label Studio's and FiftyOne's.
-_LABEL_FILES = {
-    "labels.csv",
-    "manifest.csv",
-    "annotations.json",
-    "_annotations.coco.json",
-    "result.json",
-    "labels.json",
-}
+_MANIFESTS = ("labels.csv", "manifest.csv")
 _APPLIES_TO = {
     "columns": "CSV manifests",
     "domain_field": "COCO files (for a manifest, write --columns domain=HEADING)",
     "severity": "CIFAR-10-C, CIFAR-100-C and ImageNet-C (for your own images, write a corruption as fog:3)",
     "subset": "ImageNet-C",
+    "masks": "a segmenter's data",
+    "mask_classes": "a segmenter's data",
+    "ignore": "masks and boxes, for a segmenter or a detector",
+}
+_DENSE_READERS: dict[str, tuple[Callable[..., Data], tuple[str, ...]]] = {
+    "segmentation": (read_masks, ("masks", "mask_classes", "ignore", "domain_field")),
+    "detection": (read_boxes, ("ignore", "domain_field")),
 }
 
 
@@ -47,6 +47,10 @@ def read(
     severity: int | None = None,
     subset: bool | str | os.PathLike[str] = False,
     columns: Columns = None,
+    task: str = "classification",
+    masks: str | os.PathLike[str] | None = None,
+    mask_classes: str | None = None,
+    ignore: str | int | Sequence[str | int] | None = None,
 ) -> Data:
     """Read labelled images. No image is decoded yet.
 
@@ -59,9 +63,24 @@ def read(
         severity: Of CIFAR-10-C, CIFAR-100-C and ImageNet-C; 5 unless given.
         subset: Only RobustBench's 5,000 images of ImageNet-C: True, or the path of their list.
         columns: A manifest's headings, if they are not the usual ones: {"label": "species"} or "label=species".
+        task: "segmentation" reads whole images with masks, and "detection" with boxes. Both take a path.
+        masks: The folder of masks, if it is not beside that of the images under a usual name.
+        mask_classes: The names of the masks' numbers, if those are not the model's: "sky,road", or a file.
+        ignore: The classes of masks or boxes that are not scored, by number or name. In masks, 255 is not.
     """
-    reader, takes = _reader(data, columns)
-    given = {"domain_field": domain_field, "severity": severity, "subset": subset or None, "columns": columns or None}
+    reader, takes = _dense_reader(data, task) if task in _DENSE_READERS else _reader(data, columns)
+    unscored = (
+        None
+        if ignore is None
+        else tuple(split_names(str(ignore) if isinstance(ignore, str | int) else [*map(str, ignore)]))
+    )
+    given: dict[str, Any] = {
+        "domain_field": domain_field,
+        "severity": severity,
+        "subset": subset or None,
+        "columns": columns or None,
+    }
+    given |= {"masks": masks, "mask_classes": mask_classes, "ignore": unscored}
     options = {name: value for name, value in given.items() if value is not None}
     if unfit := next((name for name in options if name not in takes), None):
         raise UnfitOption(f"The option {unfit} applies to {_APPLIES_TO[unfit]}, not to this data. Leave it out.")
@@ -82,25 +101,25 @@ def read_beside(data: str, columns: Columns, **options: Any) -> Data:
         return read(data, **options)
 
 
+def read_source_images(path: str, domains: Sequence[str] = (), domain_field: str | None = None) -> Domain:
+    """A segmenter's or detector's source data, of which only the images are needed."""
+    return read_images(existing(path), domain_field).select(domains).joined()
+
+
+def _dense_reader(data: Any, task: str) -> tuple[Callable[..., Data], tuple[str, ...]]:
+    if not isinstance(data, str | os.PathLike):
+        raise DriftwiseError(f"Data for {task} is read from files. Give the path of its folder or COCO file.")
+    reader, takes = _DENSE_READERS[task]
+    return partial(reader, existing(data)), takes
+
+
 def _sorted_by_class(domain: Domain) -> bool:
     runs = 1 + int(np.count_nonzero(np.diff(domain.labels)))
     return 1 < runs == len(np.unique(domain.labels)) <= len(domain) / 10
 
 
-def existing(given: str | os.PathLike[str]) -> Path:
-    path = Path(given).expanduser()
-    if not str(given) or not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on very long text)
-        raise DriftwiseError(f"There is no file or folder '{given}'. Check the path; it is relative to {Path.cwd()}.")
-    return path
-
-
 def _is_label_file(file: Path, columns: Columns) -> bool:
-    """A file of one of the usual names may also be a mere list of the classes."""
-    if file.name.lower() not in _LABEL_FILES:
-        return False
-    if suffix(file.name) == ".json":
-        return '"bbox"' in (text := read_text(file)) and '"categories"' in text
-    return is_manifest(file, columns)
+    return is_coco_file(file) or (file.name.lower() in _MANIFESTS and is_manifest(file, columns))
 
 
 def _reader(data: Any, columns: Columns = None) -> tuple[Callable[..., Data], tuple[str, ...]]:

@@ -12,7 +12,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from driftwise.data.domain import Domain
+from driftwise.data.domain import Domain, Scene
 from driftwise.data.preprocessing import Preprocessing
 from driftwise.errors import DriftwiseError
 
@@ -42,6 +42,8 @@ class Batch:
     origins: tuple[str, ...]
     segment: int
     lap: int
+    scenes: tuple[Scene, ...] = ()
+    """The masks or boxes, if the domains have annotations."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,10 +83,11 @@ class Stream:
         which = np.searchsorted(self.starts, rows, side="right") - 1
         places = [(self.domains[k], int(row - self.starts[k])) for k, row in zip(which, rows, strict=True)]
         items = tuple(domain.items[index] for domain, index in places)
-        images = stack([domain.image(index, preprocessing) for domain, index in places], items)
+        images, scenes = zip(*(domain.sample(index, preprocessing) for domain, index in places), strict=True)
         origins = tuple(domain.name for domain, _ in places)
         segment = self.segments[number]
-        return Batch(images, torch.from_numpy(self.labels[rows]), segment.name, items, origins, number, segment.lap)
+        labels, known = torch.from_numpy(self.labels[rows]), tuple(filter(None, scenes))
+        return Batch(stack(images, items), labels, segment.name, items, origins, number, segment.lap, known)
 
 
 def check_batch_size(batch_size: int) -> None:
@@ -97,7 +100,7 @@ def stack(images: Sequence[torch.Tensor], items: Sequence[str]) -> torch.Tensor:
         if image.shape != images[0].shape:
             raise DriftwiseError(
                 f"The images differ in size: {items[0]} is {images[0].shape[2]}×{images[0].shape[1]} and {item} "
-                f"{image.shape[2]}×{image.shape[1]}. Give the model's input size with --size."
+                f"{image.shape[2]}×{image.shape[1]}. Give the model's input size with --size, or use --batch-size 1."
             )
     # NumPy, since torch would start a second pool of threads beside the model's.
     return torch.from_numpy(np.stack([image.numpy() for image in images]))

@@ -10,12 +10,12 @@ import torch
 
 from driftwise.data.images import IMAGE_SUFFIXES, open_image
 from driftwise.data.preprocessing import Preprocessing
-from driftwise.data.readers.common import find_images, suffix
+from driftwise.data.readers.common import existing, find_images, suffix
 from driftwise.data.readers.manifest import MANIFEST_SUFFIXES, Columns, manifest_paths
-from driftwise.data.reading import existing
 from driftwise.data.stream import check_batch_size, in_background, stack
 from driftwise.data.video import VIDEO_SUFFIXES, Frame, video_frames
 from driftwise.errors import DriftwiseError
+from driftwise.tasks.placement import Placement
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +26,7 @@ class UnlabelledBatch:
     items: tuple[str, ...]
     seconds: tuple[float | None, ...]
     errors: tuple[str | None, ...]
+    placements: tuple[Placement | None, ...] = ()
 
 
 class Unlabelled:
@@ -76,15 +77,16 @@ class Unlabelled:
 
 
 def _next_batch(frames: Iterator[Frame], size: int, preprocessing: Preprocessing) -> UnlabelledBatch | None:
-    rows: list[tuple[str, float | None, torch.Tensor | None, str | None]] = []
+    rows: list[tuple[str, float | None, torch.Tensor | None, str | None, Placement | None]] = []
     for item, seconds, load in itertools.islice(frames, size):
         try:
-            rows.append((item, seconds, preprocessing(load()), None))
+            rows.append((item, seconds, preprocessing(picture := load()), None, preprocessing.placement(picture)))
         except DriftwiseError as error:
-            rows.append((item, seconds, None, str(error)))
+            rows.append((item, seconds, None, str(error), None))
     if not rows:
         return None
-    items, times, images, errors = zip(*rows, strict=True)
+    items, times, images, errors, placements = zip(*rows, strict=True)
     usual = (preprocessing.channels, *(preprocessing.size or (32, 32)))
     blank = torch.full(next((image.shape for image in images if image is not None), usual), torch.nan)
-    return UnlabelledBatch(stack([blank if image is None else image for image in images], items), items, times, errors)
+    stacked = stack([blank if image is None else image for image in images], items)
+    return UnlabelledBatch(stacked, items, times, errors, placements)

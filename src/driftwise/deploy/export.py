@@ -16,7 +16,8 @@ from driftwise.core.files import atomic_write
 from driftwise.core.model.cloning import plain_copy
 from driftwise.errors import DriftwiseError, require
 from driftwise.models.classifier import Classifier
-from driftwise.tasks.outputs import logits_of
+from driftwise.tasks.detection import lists_boxes, query_boxes
+from driftwise.tasks.outputs import logits_of, main_tensor
 
 ONNX_TOLERANCE = 1e-4
 
@@ -31,7 +32,7 @@ class Exported:
 
 def export_model(model: Classifier, adapter: Adapter | None, path: Path) -> Exported:
     """Write `model`, as `adapter` has changed it, to a .safetensors or an .onnx file."""
-    notes, origin, size = ["No state was given, so this is the model as it came."], {}, model.preprocessing.size
+    notes, origin, size = ["No state was given, so this is the model as it came."], {}, model.preprocessing.input_size
     if adapter is not None:
         model, origin = replace(model, module=adapter.exported()), {"method": adapter.name}
         notes = ["The export adapts no further. It suits input like the latest that the adapter saw."]
@@ -53,29 +54,39 @@ def export_model(model: Classifier, adapter: Adapter | None, path: Path) -> Expo
     return Exported(tuple(notes), difference)
 
 
-class _Logits(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
+class _Outputs(nn.Module):
+    """The model, with the tensors that an ONNX file gives."""
 
-    def forward(self, images: Tensor) -> Tensor:
-        return logits_of(self.model(images))
+    def __init__(self, model: nn.Module, task: str) -> None:
+        super().__init__()
+        self.model, self.task = model, task
+        self.names = ["logits", "pred_boxes"] if task == "detection" else ["logits"]
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        output = self.model(images)
+        if lists_boxes(output):
+            raise DriftwiseError("A detector that returns lists cannot be written as ONNX. Export it as .safetensors.")
+        if self.task == "detection":
+            return main_tensor(output), query_boxes(output)
+        return (main_tensor(output) if self.task == "segmentation" else logits_of(output),)
 
 
 def _write_onnx(model: Classifier, size: tuple[int, int], path: Path, origin: dict[str, Any]) -> float:
     _, _, runtime = (require(package, "onnx") for package in ("onnx", "onnxscript", "onnxruntime"))
-    module = _Logits(plain_copy(model.module)).to("cpu", torch.float32).eval()
+    module = _Outputs(plain_copy(model.module), model.task).to("cpu", torch.float32).eval()
     # Smooth, like a photograph: white noise drives the logits, and so their rounding, far past what images do.
     coarse = torch.rand(5, model.preprocessing.channels, 8, 8, generator=torch.Generator().manual_seed(0))
     images = model.preprocessing.normalize(nn.functional.interpolate(coarse, size, mode="bilinear"))
     traced, tried = images[:2], images[2:]
+    with torch.no_grad():
+        ours = module(tried)
     try:
         with _quiet():
             program = torch.onnx.export(
                 module,
                 (traced,),
                 input_names=["images"],
-                output_names=["logits"],
+                output_names=module.names,
                 dynamic_shapes=({0: "batch"},),
                 verbose=False,
             )
@@ -83,13 +94,13 @@ def _write_onnx(model: Classifier, size: tuple[int, int], path: Path, origin: di
         program.model.metadata_props.update(model.card(origin))
         content = program.model_proto.SerializeToString()
         session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
-        (theirs,) = session.run(None, {"images": tried.numpy()})
+        theirs = session.run(None, {"images": tried.numpy()})
     except Exception as error:  # The exporter, protobuf and ONNX Runtime share no class of errors.
         cause = next(iter(str(error.__cause__ or error).strip().splitlines()), type(error).__name__)
         raise DriftwiseError(f"This model cannot be written as ONNX ({cause}). Export it as .safetensors.") from error
     with atomic_write(path) as temporary:
         temporary.write_bytes(content)
-    return float((torch.from_numpy(theirs) - module(tried)).abs().max())
+    return float(torch.stack([(torch.from_numpy(a) - b).abs().max() for a, b in zip(theirs, ours, strict=True)]).max())
 
 
 @contextmanager

@@ -26,8 +26,9 @@ class LabelFile:
     stopped, or from a newer copy of the state. They are never removed, since their images may be gone.
     """
 
-    def __init__(self, path: Path, *, replace: bool = False) -> None:
+    def __init__(self, path: Path, *, replace: bool = False, more_columns: Sequence[str] = ()) -> None:
         self.path = path
+        self._columns = (*COLUMNS, *more_columns)
         self._csv = path.suffix.lower() == ".csv"
         self._mode = "wb" if replace else "xb"
         self._digest = hashlib.sha256()
@@ -72,14 +73,15 @@ class LabelFile:
         if self._unfinished and any(self._cell(item).encode().startswith(self._unfinished) for item in items):
             self._drop_unfinished()
         if self._csv and not self._size:
-            self._append([dict(zip(COLUMNS, COLUMNS, strict=True))])
+            self._append([dict(zip(self._columns, self._columns, strict=True))])
 
-    def write(self, rows: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
-        """Append those rows that the file does not hold after its mark, and return them."""
-        new = [row for row in rows if not _take(self._later, self._cell(row["item"]))]
-        if new:
-            self._append(new)
-        return new
+    def unwritten(self, rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Those rows that the file does not hold after its mark. Ask once for each row."""
+        return [row for row in rows if not _take(self._later, self._cell(row["item"]))]
+
+    def write(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        if rows:
+            self._append(rows)
 
     def mark(self) -> dict[str, Any]:
         """Put the rows safely on disk, and say where the file stands."""
@@ -107,18 +109,18 @@ class LabelFile:
         if not row.strip():
             return []
         header = self._csv and not self._size
-        cells = dict(zip(COLUMNS, *csv.reader([row.decode()]), strict=True)) if self._csv else json.loads(row)
-        if tuple(cells.values() if header else cells) != COLUMNS:
+        cells = dict(zip(self._columns, *csv.reader([row.decode()]), strict=True)) if self._csv else json.loads(row)
+        if tuple(cells.values() if header else cells) != self._columns:
             raise ValueError("other columns")
         return [] if header else [cells["item"]]
 
     def _append(self, rows: Sequence[Mapping[str, Any]]) -> None:
         text = io.StringIO()
-        cells = [[self._cell(row.get(column)) for column in COLUMNS] for row in rows]
+        cells = [[self._cell(row.get(column)) for column in self._columns] for row in rows]
         if self._csv:
             csv.writer(text).writerows(cells)
         else:
-            text.writelines(json.dumps(dict(zip(COLUMNS, row, strict=True))) + "\n" for row in cells)
+            text.writelines(json.dumps(dict(zip(self._columns, row, strict=True))) + "\n" for row in cells)
         content = text.getvalue().encode()
         if self._unfinished:
             # A power cut can leave zeros in place of the last bytes.
@@ -143,7 +145,8 @@ class LabelFile:
 
     def _cell(self, value: Any) -> Any:
         if isinstance(value, list):
-            return self._cell(" | ".join(map(str, value))) if self._csv else value
+            entries = (" ".join(map(str, each)) if isinstance(each, list) else str(each) for each in value)
+            return self._cell(" | ".join(entries)) if self._csv else value
         value = storable(value) if isinstance(value, str) else value
         return spreadsheet_cell(value) if self._csv else value
 

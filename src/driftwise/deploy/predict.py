@@ -2,7 +2,6 @@
 
 import copy
 import json
-import math
 import os
 import time
 import warnings
@@ -17,18 +16,21 @@ from torch import Tensor
 
 from driftwise.core import Adapter
 from driftwise.data import Unlabelled
-from driftwise.data.reading import read_beside
+from driftwise.data.reading import read_beside, read_source_images
 from driftwise.data.stream import check_batch_size
 from driftwise.data.text import name_key
 from driftwise.data.unlabelled import UnlabelledBatch
-from driftwise.deploy.label_file import MONITORED, LabelFile
+from driftwise.deploy.label_file import LabelFile
+from driftwise.deploy.mask_folder import MaskFolder
+from driftwise.deploy.rows import health_fields, plain
 from driftwise.deploy.state_files import load_adapter, save_adapter
 from driftwise.errors import DriftwiseError, DriftwiseWarning
 from driftwise.methods import Frozen, resolve
 from driftwise.models import Classifier
 from driftwise.runs.execute import CHECKPOINT_SECONDS, CHECKPOINT_SPACING
 from driftwise.runs.samples import Progress
-from driftwise.tasks import Task
+from driftwise.tasks.detection import MIN_SCORE
+from driftwise.tasks.recognition import TASKS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,12 +67,15 @@ def predict(
     how: Adaptation,
     *,
     state: Path | None = None,
-    batch_size: int = 10,
+    batch_size: int | None = None,
+    min_score: float = MIN_SCORE,
     overwrite: bool = False,
     progress: Progress | None = None,
 ) -> Outcome:
     """Write a row to `out` for each image. With `state`, go on from the last call's adapter, and from its rows."""
-    check_batch_size(batch_size)
+    check_batch_size(batch_size := (1 if model.dense else 10) if batch_size is None else batch_size)
+    if model.dense and how.multilabel:
+        raise DriftwiseError(f"--multilabel is for classifiers, and this is a model for {model.task}. Leave it out.")
     if how.source_domains and not how.source:
         raise DriftwiseError("--source-domains chooses among the domains of --source. Give that too.")
     files = [os.path.realpath(Path(path).expanduser()) for path in (images.path, how.source, out, state) if path]
@@ -79,7 +84,9 @@ def predict(
             raise DriftwiseError(f"{written} is named twice. Give --out and --state each a file of its own.")
     with _sole_user(state) if state else nullcontext():
         resumed = _resume(model, how, state) if state and state.exists() else None
-        file = _label_file(out, images, resumed, overwrite)
+        columns = TASKS[model.task].columns
+        file = _label_file(LabelFile(out, replace=overwrite, more_columns=columns), images, resumed, overwrite)
+        masks = MaskFolder(out, images.path, overwrite or out.exists()) if "mask" in columns else None
         adapter = _create(model, how) if resumed is None else resumed
         asked = _asked(type(adapter), how.settings) if resumed is None else _first_settings(adapter)
         source = _source(how) if resumed is None else adapter.extra.get("predict", {}).get("source")
@@ -118,7 +125,11 @@ def predict(
                     _try_model(model, batch)
                     due = time.monotonic() if behind else checkpoint()
                     file.start(remaining.items or ())
-                rows = file.write(_label(adapter, model, batch))
+                rows = file.unwritten(_label(adapter, model, batch, min_score))
+                for row in rows:
+                    if masks and "mask" in row:  # Before its row, so that no row names a file that is missing.
+                        row["mask"] = masks.write(row["item"], row["mask"])
+                file.write(rows)
                 failed = sum(row["error"] is not None for row in rows)
                 outcome.labelled, outcome.failed = outcome.labelled + len(rows) - failed, outcome.failed + failed
                 outcome.skipped += len(batch.items) - len(rows)
@@ -147,8 +158,8 @@ def _sole_user(state: Path) -> Iterator[None]:
         lock.release()
 
 
-def _label_file(out: Path, images: Unlabelled, resumed: Adapter | None, overwrite: bool) -> LabelFile:
-    file = LabelFile(out, replace=overwrite)
+def _label_file(file: LabelFile, images: Unlabelled, resumed: Adapter | None, overwrite: bool) -> LabelFile:
+    out = file.path
     if overwrite or not out.exists():
         return file
     remedy = "Choose another --out, or pass --overwrite to replace it."
@@ -167,7 +178,9 @@ def _create(model: Classifier, how: Adaptation) -> Adapter:
     settings = _own_settings(kind, how.settings)
     kind.configure(**settings)
     source = None
-    if how.source:
+    if how.source and model.dense:
+        source = read_source_images(how.source, how.source_domains).dataset(model.preprocessing)
+    elif how.source:
         labelled = read_beside(how.source, how.columns, domains=how.source_domains)
         source = labelled.for_model(model.classes, model.num_classes).joined().dataset(model.preprocessing)
     return kind(
@@ -175,6 +188,7 @@ def _create(model: Classifier, how: Adaptation) -> Adapter:
         source=source,
         normalization=(model.preprocessing.mean, model.preprocessing.std),
         seed=how.seed or 0,
+        task=model.task if model.dense else None,
         **{name: getattr(how, name) for name in ("features", "multilabel", "monitor", "guard", "fast")},
         **settings,
     )
@@ -235,24 +249,14 @@ def _try_model(model: Classifier, batch: UnlabelledBatch) -> None:
         Frozen(model.module, normalization=(model.preprocessing.mean, model.preprocessing.std))(images[:1])
 
 
-def _label(adapter: Adapter, model: Classifier, batch: UnlabelledBatch) -> list[dict[str, Any]]:
+def _label(adapter: Adapter, model: Classifier, batch: UnlabelledBatch, min_score: float) -> list[dict[str, Any]]:
     images = _readable(model, batch)
-    logits = iter(adapter(images).float().cpu() if len(images) else ())
-    health = {} if adapter.monitor is None else asdict(adapter.health)
-    shared = {name: _rounded(health.get(name)) for name in MONITORED}
-    return [
-        {"item": item, "seconds": _rounded(seconds), "error": error, **shared}
-        | ({} if error else _answer(next(logits), model.classes, adapter.task))
-        for item, seconds, error in zip(batch.items, batch.seconds, batch.errors, strict=True)
-    ]
-
-
-def _answer(logits: Tensor, classes: tuple[str, ...] | None, task: Task) -> dict[str, Any]:
-    if logits.isnan().any() or logits.isposinf().any():
-        return {"error": "The model's output is not finite. Lower the learning rate, or turn on --guard."}
-    row = task.row(logits[None], classes)
-    return row | {"confidence": _rounded(row["confidence"])}
-
-
-def _rounded(value: float | None) -> float | None:
-    return round(value, 6) if value is not None and math.isfinite(value) else None
+    answer = adapter(images) if len(images) else None
+    answers = (adapter.task.take(answer, [row], len(images)) for row in range(len(images)))
+    health, rows = health_fields(adapter), []
+    for item, seconds, error, placement in zip(batch.items, batch.seconds, batch.errors, batch.placements, strict=True):
+        found = placement and adapter.task.located_row(next(answers), model.classes, placement, min_score)
+        if not (found or error):
+            error = "The model's output is not finite. Lower the learning rate, or turn on --guard."
+        rows.append(plain({"item": item, "seconds": seconds, "error": error, **health, **(found or {})}))
+    return rows

@@ -3,7 +3,8 @@
 import time
 from collections.abc import Generator, Iterable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,8 +12,11 @@ from torch import Tensor
 from driftwise.core import Adapter
 from driftwise.core.health.monitor import Health
 from driftwise.data import Batch, Preprocessing, Stream
-from driftwise.evaluation.metrics import Column, Scores, Tally
+from driftwise.data.annotations import Objects
+from driftwise.errors import DriftwiseError
+from driftwise.evaluation.metrics import DENSE_TALLIES, Column, Scores, Tally
 from driftwise.evaluation.protocols import Pass
+from driftwise.tasks import Detection, Task, nested
 
 
 @dataclass(frozen=True)
@@ -24,8 +28,13 @@ class Record:
     probe: bool
     batch: Batch
     probabilities: Tensor
+    """A classifier's. Empty for other tasks."""
     seconds: float
     health: Health | None
+    found: tuple[Any, ...] = ()
+    """Each image's mask or boxes."""
+    measures: tuple[dict[str, Any], ...] = ()
+    """What the task's tally keeps of each."""
 
     @property
     def confidences(self) -> Tensor:
@@ -41,12 +50,17 @@ def score(
     adapter: Adapter, stream: Stream, *, batch_size: int = 10, preprocessing: Preprocessing | None = None
 ) -> Scores:
     """Feed `stream` to `adapter` and return the metrics, storing nothing. By default, images are given in [0, 1]."""
-    columns = {Column(domain.name): Tally() for domain in stream.domains}
+    columns: dict[Column, Any] = dict.fromkeys(Column(domain.name) for domain in stream.domains)
     for record in evaluate(adapter, [Pass(stream)], preprocessing or Preprocessing(), batch_size):
         for name in set(record.batch.origins):
-            own = torch.tensor([origin == name for origin in record.batch.origins])
-            columns[Column(name)].add(record.batch.labels[own], record.predictions[own], record.confidences[own])
-    return Scores({column: tally for column, tally in columns.items() if tally.images})
+            own = [row for row, origin in enumerate(record.batch.origins) if origin == name]
+            tally = columns[Column(name)] = columns[Column(name)] or DENSE_TALLIES.get(adapter.task.name, Tally)()
+            if isinstance(tally, Tally):
+                tally.add(record.batch.labels[own], record.predictions[own], record.confidences[own])
+            else:
+                for row in own:
+                    tally.add(record.measures[row])
+    return Scores({column: tally for column, tally in columns.items() if tally})
 
 
 def evaluate(
@@ -72,17 +86,30 @@ def _feed(
         for number, batch in enumerate(batches, skipped):
             if number in borders:
                 adapter.reset()
-            logits, seconds = _timed(adapter, preprocessing.normalize(batch.images))
+            answer, seconds = _timed(adapter, preprocessing.normalize(batch.images))
             health = None if adapter.monitor is None else adapter.health
-            yield Record(
-                first + number, each.epoch, each.probe, batch, adapter.task.probabilities(logits), seconds, health
-            )
+            record = Record(first + number, each.epoch, each.probe, batch, torch.empty(0), seconds, health)
+            if adapter.task.dense or batch.scenes:
+                yield _located(record, adapter.task, answer, preprocessing)
+            else:
+                yield replace(record, probabilities=adapter.task.probabilities(answer))
 
 
-def _timed(adapter: Adapter, images: Tensor) -> tuple[Tensor, float]:
+def _located(record: Record, task: Task, answer: Any, preprocessing: Preprocessing) -> Record:
+    scenes = record.batch.scenes
+    if not scenes or not task.dense or isinstance(scenes[0].truth, Objects) != isinstance(task, Detection):
+        raise DriftwiseError(f"The model is for {task.name}. Read its data with read(path, task='{task.name}').")
+    if not preprocessing.keeps_whole_image:
+        raise DriftwiseError("The preprocessing crops the images. Give it the mode 'squash', 'border' or 'within'.")
+    found = [task.located(task.take(answer, [row], len(scenes)), each.placement) for row, each in enumerate(scenes)]
+    measures = [DENSE_TALLIES[task.name].measure(own, each.truth) for own, each in zip(found, scenes, strict=True)]
+    return replace(record, found=tuple(found), measures=tuple(measures))
+
+
+def _timed(adapter: Adapter, images: Tensor) -> tuple[Any, float]:
     """A monitor that only draws curves is no part of a method's cost. One that guards is."""
     onlooker = adapter.monitor if adapter.guard is None else None
     watched = onlooker.seconds if onlooker else 0.0
     began = time.perf_counter()
-    logits = adapter(images).cpu()
-    return logits, time.perf_counter() - began - ((onlooker.seconds if onlooker else 0.0) - watched)
+    answer = nested.map_tensors(Tensor.cpu, adapter(images))
+    return answer, time.perf_counter() - began - ((onlooker.seconds if onlooker else 0.0) - watched)

@@ -3,19 +3,28 @@
 import math
 import statistics
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from driftwise.errors import DriftwiseError
+from driftwise.evaluation.box_metrics import BoxTally
+from driftwise.evaluation.pixel_metrics import PixelTally
+
 CALIBRATION_BINS = 15
+DENSE_TALLIES: dict[str, type[PixelTally | BoxTally]] = {"segmentation": PixelTally, "detection": BoxTally}
+"""Their `accuracy` is the task's own metric: mIoU or mAP."""
 
 
 @dataclass
 class Tally:
     """The counts behind the metrics of a set of predictions."""
+
+    metric: ClassVar[str] = "accuracy"
 
     seen: Counter[int] = field(default_factory=Counter)
     """Images of each class."""
@@ -66,29 +75,29 @@ class Column(NamedTuple):
 class Scores:
     """The metrics of one run. Probes count only in `column_mean` and `forget_rate`."""
 
-    columns: dict[Column, Tally]
-    """In stream order."""
+    columns: dict[Column, Any]
+    """In stream order. Each is a `Tally`, or one of the `DENSE_TALLIES`."""
     night: tuple[str, ...] = ()
 
-    @property
-    def domains(self) -> dict[str, Tally]:
+    @cached_property
+    def domains(self) -> dict[str, Any]:
         """The target domains in stream order, each pooled over laps and epochs."""
-        pooled: dict[str, Tally] = {}
+        pooled: dict[str, Any] = {}
         for column, tally in self.columns.items():
             if not column.probe:
-                pooled[column.domain] = pooled.get(column.domain, Tally()) + tally
+                pooled[column.domain] = pooled.get(column.domain, type(tally)()) + tally
         return pooled
 
-    def pooled(self, domains: Collection[str] | None = None, epoch: int | None = None) -> Tally:
+    def pooled(self, domains: Collection[str] | None = None, epoch: int | None = None) -> Any:
         """The target images of these domains and this epoch; by default, of all."""
         chosen = (
             tally
             for column, tally in self.columns.items()
             if not column.probe and (domains is None or column.domain in domains) and epoch in (None, column.epoch)
         )
-        return sum(chosen, Tally())
+        return sum(chosen, type(next(iter(self.columns.values()), Tally()))())
 
-    @property
+    @cached_property
     def accuracy(self) -> float:
         """Pooled over all target images: AR-TTA's "Mean"."""
         return self.pooled().accuracy
@@ -96,7 +105,13 @@ class Scores:
     @property
     def amca(self) -> float:
         """Average mean class accuracy: each class counts alike in its domain, and each domain alike."""
+        if self.dense:
+            raise DriftwiseError("AMCA is a metric of classifiers. Use accuracy, which here is mIoU or mAP.")
         return statistics.fmean(tally.mean_class_accuracy for tally in self.domains.values())
+
+    @property
+    def dense(self) -> bool:
+        return not all(isinstance(tally, Tally) for tally in self.columns.values())
 
     @property
     def calibration_error(self) -> float:
@@ -146,6 +161,19 @@ def paired_error(ours: NDArray[np.bool_], theirs: NDArray[np.bool_]) -> float:
     """The standard error, in points, of the difference in accuracy between two sets of answers to the same images."""
     wins, losses, count = np.count_nonzero(ours & ~theirs), np.count_nonzero(theirs & ~ours), len(ours)
     return 100 * math.sqrt(wins + losses - (wins - losses) ** 2 / count) / count
+
+
+def jackknife_error(ours: Sequence[Any], theirs: Sequence[Any]) -> float:
+    """The standard error of the difference in a metric, from two methods' tallies of the same groups of images."""
+    if (count := len(ours)) < 2:
+        return 100.0
+
+    def without(tallies: Sequence[Any], left_out: int) -> float:
+        first, *rest = (tally for number, tally in enumerate(tallies) if number != left_out)
+        return sum(rest, first).accuracy
+
+    differences = [without(ours, number) - without(theirs, number) for number in range(count)]
+    return math.sqrt((count - 1) * statistics.pvariance(differences))
 
 
 def windowed(sums: ArrayLike, counts: ArrayLike, window: int) -> NDArray[np.float64]:

@@ -15,6 +15,7 @@ from driftwise.core.state import Stored
 from driftwise.errors import DriftwiseError
 from driftwise.methods.presets import LOW, MIDDLE, by_benchmark
 from driftwise.methods.replaying import Replaying, ReplaySettings
+from driftwise.tasks.segmentation import averaged_over_scales
 
 # A calibrated threshold lies this margin below this quantile of the confidence on source images.
 _QUANTILE, _MARGIN = 0.05, 0.05
@@ -27,6 +28,7 @@ class CoTTA(Replaying):
     name = "cotta"
     stored = Stored("student", "teacher", "frozen", "optimizer", constant=("calibrated",))
     handles_multilabel = True
+    dense_tasks = ("segmentation",)
     presets = by_benchmark(lr=(MIDDLE, LOW, MIDDLE, MIDDLE, MIDDLE))
 
     @dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,7 @@ class CoTTA(Replaying):
         """The value "source" calibrates it on the source images."""
         augment: bool = True
         views: Count = 32
+        """Of a classifier. A segmenter gets 14: seven scales, each also mirrored."""
         views_per_call: Count = 32
 
     settings: Settings
@@ -51,7 +54,12 @@ class CoTTA(Replaying):
             )
 
     def needs_images(self) -> bool:
-        return self.settings.augment
+        return self.settings.augment and not self.uses_scales
+
+    @property
+    def uses_scales(self) -> bool:
+        """A segmenter's views must be mapped back to the image. A user's augmentation has to leave pixels in place."""
+        return self.task.dense and self._augmentation == (None,)
 
     def build(self, model: nn.Module) -> Network:
         self.student, self.teacher, self.frozen = (Network(model, BatchStatistics) for _ in range(3))
@@ -64,9 +72,9 @@ class CoTTA(Replaying):
 
     def prepare(self, source: Source) -> None:
         if self.settings.confidence_threshold == "source":
-            batches = source.shuffled(_CALIBRATION_IMAGES).split(_CALIBRATION_BATCH)
+            batches = source.shuffled(_CALIBRATION_IMAGES).split(1 if self.task.dense else _CALIBRATION_BATCH)
             confidences = [
-                self.frozen(source.load(rows)[0], "aside").softmax(-1).amax(-1).view(len(rows), -1).mean(1)
+                self.frozen(source.load(rows)[0], "aside").softmax(-1).amax(-1).reshape(len(rows), -1).mean(1)
                 for rows in with_progress(f"{self.name}, calibrating the threshold", batches)
             ]
             self.calibrated.copy_((torch.cat(confidences).quantile(_QUANTILE) - _MARGIN).clamp(min=0))
@@ -98,6 +106,8 @@ class CoTTA(Replaying):
 
     @captured
     def averaged_views(self, x: Tensor) -> Tensor:
+        if self.uses_scales:
+            return averaged_over_scales(lambda view: self.teacher(view, "aside"), x)
         views = self.augment(x, views=self.settings.views).split(self.settings.views_per_call * len(x))
         logits = torch.cat([self.teacher(part, "aside", views=len(part) // len(x)) for part in views])
         return logits.unflatten(0, (self.settings.views, -1)).mean(0)

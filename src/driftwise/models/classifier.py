@@ -32,6 +32,7 @@ class Classifier:
         num_classes: The number of outputs, so 1 for a one-logit head.
         spec: The architecture, as `load_model` takes it.
         config: The config.json of a model from a hub or a folder, so that a saved model needs neither.
+        task: "classification", or else "segmentation" or "detection".
     """
 
     module: nn.Module = field(repr=False)
@@ -40,6 +41,12 @@ class Classifier:
     num_classes: int
     spec: str
     config: Mapping[str, Any] | None = field(default=None, repr=False)
+    task: str = "classification"
+
+    @property
+    def dense(self) -> bool:
+        """Whether it is a segmenter or a detector."""
+        return self.task != "classification"
 
     @cached_property
     def weights_hash(self) -> str:

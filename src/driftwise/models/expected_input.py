@@ -50,7 +50,26 @@ def expected_input(
     if brought.size and brought.resize and "resize" not in given and given.keys() & {"size", "crop_fraction"}:
         # A resize in pixels would no longer suit the size, so keep its proportion.
         brought = replace(brought, resize=None, crop_fraction=brought.size[0] / brought.resize[0])
+    if given.get("mode") == "none":
+        if "size" in given:
+            raise DriftwiseError("--resize-mode none leaves images at their own size. Leave out --size.")
+        given |= {"mode": Preprocessing.mode, "size": None, "resize": None}
+    elif brought.mode == "within" and "size" in given:
+        given.setdefault("mode", "squash")
     return replace(brought, **given)
+
+
+def whole_image(found: Preprocessing, changes: Preprocessing | Mapping[str, Any] | None) -> Preprocessing:
+    """For a segmenter or a detector, which must see all that its masks or boxes cover."""
+    given = asdict(changes) if isinstance(changes, Preprocessing) else changes or {}
+    if found.keeps_whole_image:
+        return found
+    if given.get("mode") == "center" or given.get("crop_fraction") not in (None, 1):
+        raise DriftwiseError(
+            "Cropping would hide a part of each image from a segmenter or a detector. Leave out --crop-fraction, and "
+            "choose another --resize-mode: squash, border, within or none."
+        )
+    return replace(found, mode="squash" if found.mode == "center" else found.mode, crop_fraction=1.0, resize=None)
 
 
 def _check(blueprint: Blueprint, checkpoint: Checkpoint | None, given: Set[str]) -> None:

@@ -78,7 +78,8 @@ def _note_other_weights(checkpoint: Checkpoint, wanted: Collection[str], prefix:
     if others := [each for each in _prefixes(map(_bare, checkpoint.tensors), wanted) if each != used]:
         _note(
             f"{checkpoint.path} holds more than one set of weights. Using '{used[:-1] or 'the top level'}', not "
-            f"{_some([repr(each[:-1] or 'the top level') for each in others])}. To choose, write {_choosing(checkpoint, others[0])}"
+            f"{_some([repr(each[:-1] or 'the top level') for each in others])}. "
+            f"To choose, write {_choosing(checkpoint, others[0])}"
         )
     elif checkpoint.unread_averages:
         _note(
@@ -99,13 +100,16 @@ def _note(message: str) -> None:
     warnings.warn(message, DriftwiseWarning, stacklevel=3)
 
 
-def saved_class_count(tensors: Mapping[str, Tensor], model: nn.Module) -> int | None:
-    """The number of classes in a checkpoint, if it differs from the model in that alone."""
+def saved_class_counts(tensors: Mapping[str, Tensor], model: nn.Module, built_for: int) -> list[int]:
+    """The numbers of classes that a checkpoint may have, if it differs from the model in the head's size alone."""
     pairs = _reshaped(tensors, model).values()
-    if all(saved and saved[1:] == own[1:] for saved, own in pairs):
-        counts = {saved[0] for saved, _ in pairs}
-        return counts.pop() if len(counts) == 1 else None
-    return None
+    if not pairs or not all(saved and saved[1:] == own[1:] for saved, own in pairs):
+        return []
+    saved, own = min((saved[0], own[0]) for saved, own in pairs)
+    # A detector's head has several outputs for each class, or one more than it has classes.
+    counts = [saved * built_for // own if built_for and own % built_for == 0 else 0]
+    counts += [saved, saved - 1] if len({saved[0] for saved, _ in pairs}) == 1 else []
+    return [count for count in dict.fromkeys(counts) if count > 0]
 
 
 def load_some(model: nn.Module, tensors: Mapping[str, Tensor], versions: Mapping[str, int] | None = None) -> Any:

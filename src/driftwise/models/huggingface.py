@@ -1,8 +1,11 @@
-"""Image classifiers of Hugging Face's transformers, from the hub or a folder. A repository's own code is never run."""
+"""Vision models of Hugging Face's transformers, from the hub or a folder. A repository's own code is never run."""
 
 import copy
 import json
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +22,19 @@ from driftwise.models.zoos import from_timm, timm_preprocessing
 _REMEDY = "or give a folder written by save_pretrained"
 # ConvNeXt's processor, which the ResNets use too, stops cropping at this size.
 _SQUASHED_FROM = 384
+# The ends of the names of transformers' Auto classes, and of its tables of the models that each can make.
+_HEADS = {
+    "ImageClassification": "IMAGE_CLASSIFICATION",
+    "SemanticSegmentation": "SEMANTIC_SEGMENTATION",
+    "ObjectDetection": "OBJECT_DETECTION",
+    "ZeroShotImageClassification": "ZERO_SHOT_IMAGE_CLASSIFICATION",
+}
 
 
 def from_transformers(name: str) -> Blueprint:
     if name.startswith("timm/"):
         return from_timm(name)
     transformers = require("transformers", "hf")
-    classifiers = transformers.AutoModelForImageClassification
     if Path(name, "adapter_config.json").is_file():
         raise DriftwiseError(
             f"{name} holds a PEFT adapter, such as LoRA. Merge it into its base model first, in an empty folder: "
@@ -33,8 +42,7 @@ def from_transformers(name: str) -> Blueprint:
         )
     with fetching(f"hf:{name}", _REMEDY):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if type(config) not in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
-        raise DriftwiseError(f"hf:{name} is a '{config.model_type}' model. Choose one for image classification.")
+    maker = _maker(name, config)
     preprocessing, fault = None, None
     try:
         preprocessing = _read_preprocessing(name, config)
@@ -51,11 +59,11 @@ def from_transformers(name: str) -> Blueprint:
 
     def build(count: int | None) -> nn.Module:
         with fetching(f"hf:{name}", _REMEDY):
-            return classifiers.from_config(sized(count), trust_remote_code=False, dtype=torch.float32)
+            return maker.from_config(sized(count), trust_remote_code=False, dtype=torch.float32)
 
     def pretrained() -> nn.Module:
-        with fetching(f"hf:{name}", _REMEDY):
-            module, report = classifiers.from_pretrained(
+        with fetching(f"hf:{name}", _REMEDY), _quiet():
+            module, report = maker.from_pretrained(
                 name, config=sized(None), trust_remote_code=False, dtype=torch.float32, output_loading_info=True
             )
         if missing := sorted(key for key in report["missing_keys"] if not key.endswith("num_batches_tracked")):
@@ -73,6 +81,32 @@ def from_transformers(name: str) -> Blueprint:
         config=json.loads(config.to_json_string()),
         preprocessing_fault=fault,
     )
+
+
+def _maker(name: str, config: Any) -> Any:
+    """The Auto class for the head that the model was saved with, or else for the first that it can have."""
+    transformers = require("transformers", "hf")
+    tables = {head: getattr(transformers, f"MODEL_FOR_{table}_MAPPING") for head, table in _HEADS.items()}
+    classes = {head: table[type(config)] for head, table in tables.items() if type(config) in table}
+    if not classes:
+        raise DriftwiseError(
+            f"hf:{name} is a '{config.model_type}' model. Choose one for image classification, semantic segmentation "
+            "or object detection."
+        )
+    saved = [head for head, kind in classes.items() if getattr(kind, "__name__", "") in (config.architectures or ())]
+    return getattr(transformers, f"AutoModelFor{next(iter(saved or classes))}")
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Weights that do not fit are reported once, by us."""
+    logging = require("transformers", "hf").logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
 
 
 def _read_preprocessing(name: str, config: Any) -> Preprocessing | None:
@@ -94,15 +128,10 @@ def _current_keys(tensors: State, module: Any) -> State:
     own = module.state_dict()
     if tensors.keys() <= own.keys():
         return tensors
-    logging = require("transformers", "hf").logging
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()  # What does not fit is reported once, by the caller.
-    try:
+    with _quiet():
         loaded, report = type(module).from_pretrained(
             None, config=module.config, state_dict=dict(tensors), ignore_mismatched_sizes=True, output_loading_info=True
         )
-    finally:
-        logging.set_verbosity(verbosity)
     unfilled = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
     renamed = {key: value for key, value in loaded.state_dict().items() if key not in unfilled}
     # A head of another size is among those that kept their names.
@@ -128,6 +157,8 @@ def _preprocessing(processor: Any) -> Preprocessing:
         mean=setting("image_mean", "do_normalize") or (0.0,),
         std=setting("image_std", "do_normalize") or (1.0,),
     )
+    if edge and size.get("longest_edge") and not crop:
+        found = replace(found, size=(edge, size["longest_edge"]), resize=None, mode="within")
     _compare(found, processor)
     return found
 

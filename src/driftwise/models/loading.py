@@ -1,10 +1,11 @@
-"""From a model's name and a file of weights to a classifier."""
+"""From a model's name and a file of weights to a model that is ready to use."""
 
 import json
 import os
+import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,12 +21,14 @@ from driftwise.models.blueprint import Blueprint
 from driftwise.models.builtin import from_builtin
 from driftwise.models.checkpoints import Checkpoint, read_checkpoint
 from driftwise.models.classifier import Card, Classifier, model_flags, names_own_code, read_card
-from driftwise.models.expected_input import expected_input
-from driftwise.models.fitting import load_some, load_weights, match_keys, saved_class_count
+from driftwise.models.expected_input import expected_input, whole_image
+from driftwise.models.fitting import load_some, load_weights, match_keys, saved_class_counts
 from driftwise.models.huggingface import from_transformers
+from driftwise.models.outputs import examine
 from driftwise.models.own_code import from_file
 from driftwise.models.zoos import from_timm, from_torchvision
-from driftwise.tasks.outputs import logits_of
+from driftwise.tasks.recognition import is_zero_shot
+from driftwise.tasks.zero_shot import PROMPT, ZeroShotClassifier, tokenize
 
 _LIBRARIES = {"timm": from_timm, "torchvision": from_torchvision, "hf": from_transformers, "builtin": from_builtin}
 _FORMS = "timm:NAME, torchvision:NAME, hf:NAME, builtin:NAME or file.py:function"
@@ -38,16 +41,16 @@ def load_model(
     classes: Sequence[str] | None = None,
     preprocessing: Preprocessing | Mapping[str, Any] | None = None,
 ) -> Classifier:
-    """Load a classifier, in eval mode.
+    """Load a classifier, a segmenter or a detector, in eval mode.
 
     Args:
         spec: timm:NAME, torchvision:NAME, hf:NAME, builtin:NAME, file.py:function, or a file from train or export.
         weights: A safetensors file or a state dict, in place of the published weights. The head takes its size.
             FILE:ENTRY picks one of several sets of weights in a checkpoint, as in "best.pt:state_dict".
-        classes: The names of the classes, in place of those that the weights bring.
+        classes: The names of the classes, in place of those that the weights bring. A CLIP-style model needs them.
         preprocessing: Fields of `Preprocessing`, in place of those that the weights bring.
     """
-    return _named(_load(str(spec), weights, preprocessing, None), classes)
+    return _named(_load(str(spec), weights, preprocessing, None, classes=classes), classes)
 
 
 def model_to_train(
@@ -70,6 +73,7 @@ def _load(
     new_head: int | None,
     pretrained: bool = True,
     seed: int = 0,
+    classes: Sequence[str] | None = None,
 ) -> Classifier:
     spec = spec.strip()
     self_describing = Path(spec).suffix.lower() == ".safetensors"
@@ -94,29 +98,52 @@ def _load(
                 _warn_if_random(module, blueprint.build(None), spec)
         if headless and new_head is None:
             raise _no_head(f"{spec} with {path}")
+        if is_zero_shot(module):
+            module = _with_classes(module, classes, spec)
         # A model that is trained from random weights learns whatever input it gets.
         from_scratch = new_head is not None and checkpoint is None and not (blueprint.pretrained and pretrained)
         preprocessing = expected_input(module, blueprint, checkpoint, card, changes, quiet=from_scratch)
-        count = 0 if headless else _count_outputs(module, preprocessing)
+        task, count = ("classification", 0) if headless else examine(module, preprocessing)
+        if task != "classification":
+            if new_head is not None:
+                raise DriftwiseError(f"{spec} is a model for {task}, and only classifiers are trained here.")
+            preprocessing, count = whole_image(preprocessing, changes), card.num_classes if card else count
         if new_head is not None and count != new_head and (count, new_head) != (1, 2):
             module = _with_new_head(blueprint.build(new_head), module)
-            if (count := _count_outputs(module, preprocessing)) != new_head:
+            if (count := examine(module, preprocessing)[1]) != new_head:
                 raise DriftwiseError(
                     f"{spec} has {count} outputs, and the data {new_head} classes. Give the function an argument "
                     "num_classes, or name all the model's classes with --classes."
                 )
     names = card.classes if card else blueprint.classes
-    names = names if names and len(names) == max(count, 2) else None
-    return Classifier(module.eval(), preprocessing, names, count, spec, blueprint.config)
+    names = names if names and len(names) == _named_classes(task, count) else None
+    return Classifier(module.eval(), preprocessing, names, count, spec, blueprint.config, task)
+
+
+def _named_classes(task: str, outputs: int) -> int:
+    """One logit stands for two classes, except a detector's."""
+    return outputs if task == "detection" else max(outputs, 2)
+
+
+def _with_classes(module: nn.Module, classes: Sequence[str] | None, spec: str) -> nn.Module:
+    if not classes:
+        raise DriftwiseError(f"{spec} is a zero-shot model. Give the names of its classes, as in --classes cat,dog.")
+    try:
+        return ZeroShotClassifier(module.eval(), tokenize(module, classes, None, PROMPT))
+    except DriftwiseError as error:
+        remedy = "Save the model's tokenizer in its folder, with save_pretrained."
+        raise DriftwiseError(re.sub(r"Pass [^.]*tokenizer=\.", remedy, str(error))) from error
 
 
 def _named(classifier: Classifier, classes: Sequence[str] | None) -> Classifier:
     if not classes:
         return classifier
-    if len(classes) != (count := max(classifier.num_classes, 2)):
+    if classifier.task == "detection" and classifier.num_classes == 1:  # Its output does not show how many it has.
+        classifier = replace(classifier, num_classes=len(classes))
+    if len(classes) != (count := _named_classes(classifier.task, classifier.num_classes)):
         raise DriftwiseError(
             f"The model has {count} classes, but {len(classes)} names are given: {listing(classes, 8)}. "
-            "Name every class, in the order of the model's outputs."
+            f"Name every class, in the order of the model's outputs{', a background class too' * classifier.dense}."
         )
     return replace(classifier, classes=tuple(classes))
 
@@ -188,6 +215,8 @@ def _no_head(model: str) -> DriftwiseError:
 def _with_weights(blueprint: Blueprint, checkpoint: Checkpoint, card: Card | None, spec: str) -> tuple[nn.Module, bool]:
     """The module, and whether it lacks a head."""
     module = blueprint.build(card.num_classes if card else None)
+    if card and is_zero_shot(module):  # It was saved as the classifier that it became.
+        module = ZeroShotClassifier(module, {"input_ids": [[0]] * card.num_classes})
     tensors, versions = match_keys(checkpoint, module)
     if blueprint.translate:
         tensors = blueprint.translate(tensors, module)
@@ -195,8 +224,9 @@ def _with_weights(blueprint: Blueprint, checkpoint: Checkpoint, card: Card | Non
     if headless and not tensors.keys() <= module.state_dict().keys():
         module, headless = blueprint.build(2), False
     main = {key: value for key, value in tensors.items() if key.partition(".")[0] not in blueprint.auxiliary}
-    if (count := saved_class_count(main, module)) is not None:
-        module = blueprint.build(count)
+    for count in saved_class_counts(main, module, len(blueprint.classes or ())):
+        if not saved_class_counts(main, module := blueprint.build(count), 0):
+            break
     if blueprint.auxiliary and not _has_same_tensors(module, tensors):
         tensors = main
         for name in blueprint.auxiliary:
@@ -226,31 +256,3 @@ def _with_new_head(fresh: nn.Module, trained: nn.Module) -> nn.Module:
     body = {key: value for key, value in trained.state_dict().items() if key in own and value.shape == own[key].shape}
     load_some(fresh, body)
     return fresh
-
-
-@torch.no_grad()
-def _count_outputs(module: nn.Module, preprocessing: Preprocessing) -> int:
-    like = next((weight for weight in module.parameters() if weight.is_floating_point()), torch.zeros(()))
-
-    def run(size: tuple[int, int]) -> int:
-        blank = torch.zeros(1, preprocessing.channels, *size, dtype=like.dtype, device=like.device)
-        return logits_of(module.eval()(blank)).shape[1]
-
-    failures = (RuntimeError, ValueError, AssertionError, IndexError, TypeError)
-    if preprocessing.size is not None:
-        try:
-            return run(preprocessing.size)
-        except DriftwiseError:
-            raise
-        except failures as error:
-            raise DriftwiseError(
-                f"The model fails on images of {'×'.join(map(str, (preprocessing.channels, *preprocessing.size)))} "
-                f"({next(iter(str(error).splitlines()), '')}). Give the --size and --channels that it was trained on."
-            ) from error
-    with suppress(*failures):
-        return run((64, 64))
-    # It takes one size only, which the data will show.
-    for layer in reversed(list(module.modules())):
-        if isinstance(layer, nn.Linear):
-            return layer.out_features
-    raise DriftwiseError("Cannot tell how many classes the model has. Give its input size with --size.")

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from driftwise.data.classes import imagenet_classes
-from driftwise.data.preprocessing import Preprocessing
+from driftwise.data.preprocessing import MAX_SIZE, Preprocessing
 from driftwise.errors import DriftwiseError, DriftwiseWarning
 from driftwise.models.blueprint import Blueprint, fetching
 
@@ -95,7 +95,8 @@ def from_torchvision(name: str) -> Blueprint:
 
     name, _, choice = name.lower().replace(" ", "").partition(",")
     architecture, _, version = name.partition(".")
-    if architecture not in (known := models.list_models(models)):
+    dense = [*models.list_models(models.segmentation), *models.list_models(models.detection)]
+    if architecture not in (known := [*models.list_models(models), *dense]):
         raise _unknown("torchvision", architecture, known, "torchvision.models.list_models()")
     versions = models.get_model_weights(architecture).__members__
     if (weights := versions.get(version.upper() or "DEFAULT")) is None:
@@ -107,6 +108,8 @@ def from_torchvision(name: str) -> Blueprint:
             f"torchvision:{name} has no option '{choice}'. The only option is transform_input=true or false, for "
             f"{' and '.join(_INCEPTIONS)}. For other arguments, build the model yourself: --model net.py:build."
         )
+    if architecture in dense:
+        return _dense_blueprint(architecture, weights)
     if choice:
         options["transform_input"] = _INPUT_CHOICES[choice]
     elif options:
@@ -139,6 +142,31 @@ def from_torchvision(name: str) -> Blueprint:
         auxiliary=("aux1", "aux2", "AuxLogits") if architecture in _INCEPTIONS else (),
         assumption=assumption,
         preprocessing_note=note,
+    )
+
+
+def _dense_blueprint(architecture: str, weights: Any) -> Blueprint:
+    from torchvision import models
+
+    steps, classes = weights.transforms(), tuple(weights.meta["categories"])
+    # A detector resizes and normalises by itself.
+    preprocessing = Preprocessing()
+    if hasattr(steps, "mean"):
+        preprocessing = Preprocessing((steps.resize_size[0], MAX_SIZE), mode="within", mean=steps.mean, std=steps.std)
+    options = {"aux_loss": True} if architecture.startswith(("fcn_", "deeplabv3_")) else {}
+
+    def pretrained() -> nn.Module:
+        with fetching(f"torchvision:{architecture}"):
+            return models.get_model(architecture, weights=weights)
+
+    return Blueprint(
+        lambda count: models.get_model(
+            architecture, weights_backbone=None, num_classes=count or len(classes), **options
+        ),
+        pretrained,
+        preprocessing,
+        classes,
+        auxiliary=("aux_classifier",) if options else (),
     )
 
 

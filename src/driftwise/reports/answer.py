@@ -15,14 +15,15 @@ def answer(summary: Summary) -> list[str]:
 
 def _findings(summary: Summary) -> list[str]:
     frozen, images = summary.frozen.accuracy.mean, f"{summary.images:,} images"
+    scores = f"The frozen model scores {frozen:.1f}%{f' {summary.metric}' * summary.dense}"
     if not summary.adapted:
-        return [f"The frozen model scores {frozen:.1f}%", f"No method was run beside it on these {images}."]
+        return [scores, f"No method was run beside it on these {images}."]
     better, level, worse = ([m for m in summary.ranked if m.verdict == kind] for kind in ("better", "level", "worse"))
     best = (better or summary.ranked)[0]
     if better:
         lines = [
             f"{best.name} beats the frozen model by {best.gain.mean:.1f} points",
-            f"It takes accuracy on {images} from {frozen:.1f}% to {best.accuracy.mean:.1f}%, "
+            f"It takes {summary.metric} on {images} from {frozen:.1f}% to {best.accuracy.mean:.1f}%, "
             f"in {best.cost:.1f} times the time.",
         ]
         if len(best.domains) > 1:
@@ -31,7 +32,7 @@ def _findings(summary: Summary) -> list[str]:
     else:
         lines = [
             "No method clearly beats the frozen model" if level else "Adapting hurts here: keep the model frozen",
-            f"The frozen model scores {frozen:.1f}% on {images}.",
+            f"{scores} on {images}.",
         ]
     for title, methods in (("Also better", better[1:]), ("Within the margin of error", level), ("Worse", worse)):
         if methods:

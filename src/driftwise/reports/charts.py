@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 from numpy.typing import NDArray
 
 from driftwise.reports.summary import MethodSummary, Summary
-from driftwise.runs.results import Steps
+from driftwise.runs.results import RunResult, Steps
 
 _FROZEN_COLOUR = "#4b5563"
 _COLOURS = ("#0b6bcb", "#e07b00", "#0f9670", "#b5419b", "#7a5ad9", "#c43d2f", "#3fb0d9", "#8f8a12")
@@ -51,14 +51,19 @@ def window_of(summary: Summary) -> int:
     """In batches: a fiftieth of the stream, or 100 images if that is more and fits into a domain twice."""
     result = summary.frozen.results[0]
     steps = len(result.steps.images)
+    if result.dense:  # Its windows do not overlap, and each is scored as a whole.
+        return max(1, steps // 40, min(10 // result.run.batch_size, steps // len(result.steps.borders) // 2))
     return max(1, steps // 50, min(100 // result.run.batch_size, steps // len(result.steps.borders) // 2))
 
 
 def accuracy_chart(summary: Summary) -> bytes:
     window = window_of(summary)
     with _figure(1, 3.9) as (figure, (axes,)):
-        curves(axes, summary, summary.methods, lambda steps: steps.accuracy(window), window)
-        axes.set_ylabel("Accuracy (%)")
+        if summary.dense:
+            _stretches(axes, summary, window)
+        else:
+            curves(axes, summary, summary.methods, lambda steps: steps.accuracy(window), window)
+        axes.set_ylabel(f"{summary.metric_title} (%)")
         axes.set_ylim(max(axes.get_ylim()[0], -1), min(axes.get_ylim()[1], 101))
         mark_stream([axes], summary)
         return _svg(figure)
@@ -96,8 +101,8 @@ def epochs_chart(summary: Summary) -> bytes | None:
             style: dict[str, Any] = {"color": colour, "linestyle": line, "marker": "o" if len(epochs) < 40 else ""}
             targets.plot(epochs[1:], np.mean(by_seed, 0), markersize=3, **style)
             source.plot(epochs, [probe.mean for probe in method.probes], markersize=3, **style)
-        targets.set_ylabel("Target accuracy (%)")
-        source.set(ylabel="Source accuracy (%)", xlabel="Epoch")
+        targets.set_ylabel(f"Target {summary.metric} (%)")
+        source.set(ylabel=f"Source {summary.metric} (%)", xlabel="Epoch")
         source.xaxis.set_major_locator(MaxNLocator(integer=True))
         return _svg(figure)
 
@@ -125,6 +130,26 @@ def curves(
         curve = np.mean([np.interp(grid, each.steps.positions, values(each.steps)) for each in method.results], 0)
         colour, line = styles[method.name]
         axes.plot(middles, curve, color=colour, linestyle=line, linewidth=1.6, marker="o" if len(grid) < 4 else "")
+
+
+def _stretches(axes: Axes, summary: Summary, window: int) -> None:
+    """mIoU and mAP are no means over images, so each domain is cut into stretches of about `window` batches."""
+    steps = summary.frozen.results[0].steps
+    images = window * summary.frozen.results[0].run.batch_size
+    borders = [*(start for start, _ in steps.borders), summary.images]
+    if len(borders) > _MOST_BORDERS:
+        borders = [0, summary.images]
+    cuts = [np.linspace(a, b, max(round((b - a) / images), 1) + 1).round() for a, b in itertools.pairwise(borders)]
+    edges = np.unique(np.concatenate(cuts))
+
+    def scores(result: RunResult) -> list[float]:
+        seen = itertools.count()
+        tallies = result.tallies(lambda row: None if row["probe"] else int(np.searchsorted(edges, next(seen), "right")))
+        return [tally.accuracy if tally.true else np.nan for tally in tallies.values()]
+
+    for method, (colour, line) in zip(summary.methods, line_styles(summary).values(), strict=True):
+        curve = np.mean([scores(result) for result in method.results], 0)
+        axes.plot((edges[:-1] + edges[1:]) / 2, curve, "o", color=colour, linestyle=line, linewidth=1.6, markersize=3)
 
 
 def mark_stream(panels: Sequence[Axes], summary: Summary) -> None:

@@ -7,11 +7,13 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from driftwise.data.masks import class_colours
 from driftwise.reports import charts
 from driftwise.reports.answer import answer, gain_text
 from driftwise.reports.recommendation import recommend
 from driftwise.reports.summary import LOSS, Summary
 from driftwise.runs.results import SAMPLES_FOLDER, RunResult
+from driftwise.tasks.detection import MIN_SCORE
 
 _PROTOCOLS = {
     "continual": "continual: one adapter for the whole stream, never reset",
@@ -29,7 +31,7 @@ def render(summary: Summary, unfinished: Sequence[str] = ()) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters |= {"gain": gain_text, "data_uri": _data_uri, "grouped": "{:,}".format}
+    pages.filters |= {"gain": gain_text, "data_uri": _data_uri, "grouped": "{:,}".format, "colour": _colour}
     first = summary.frozen.results[0]
     notes = [note for method in summary.methods for result in method.results for note in result.info.get("notes", ())]
     if unfinished:
@@ -50,12 +52,34 @@ def render(summary: Summary, unfinished: Sequence[str] = ()) -> str:
         accuracy_chart=charts.accuracy_chart(summary),
         monitor_chart=charts.monitor_chart(summary),
         epochs_chart=charts.epochs_chart(summary),
-        samples=_samples(first),
+        samples={} if summary.dense else _samples(first),
+        overlays=_overlays(summary) if summary.dense else [],
+        class_names=dict(enumerate(first.classes or ())),
+        min_score=MIN_SCORE,
     )
 
 
 def _data_uri(content: bytes, kind: str = "svg+xml") -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def _colour(label: int) -> str:
+    return f"#{class_colours(label).tobytes().hex()}"
+
+
+def _overlays(summary: Summary) -> list[dict[str, Any]]:
+    """For each sample image, its truth and then each method's answer, with the frozen model's first seed."""
+    first = summary.frozen.results[0]
+    columns = [("Truth", first, "truth"), ("Frozen", first, "file")]
+    columns += [
+        (method.name, ours, "file") for method in summary.ranked for ours, frozen in method.pairs if frozen is first
+    ]
+    rows = []
+    for sample in first.info["samples"]:
+        paths = [(title, result.folder / SAMPLES_FOLDER / Path(sample[key]).name) for title, result, key in columns]
+        if pictures := [(title, path.read_bytes()) for title, path in paths if path.is_file()]:
+            rows.append({**sample, "pictures": pictures})
+    return rows
 
 
 def _bar_scale(summary: Summary) -> dict[str, float]:

@@ -84,11 +84,17 @@ def _cautions(method: MethodSummary, summary: Summary, lacks_auto: bool) -> Iter
     first = method.results[0]
     run, order, root = first.run, first.info.get("order") or "given", first.folder.parent.parent
     seeds = [result.run.seed for result in method.results]
-    yield Caution(
-        f"It was measured in batches of {run.batch_size}, in the order '{order}'. A method that uses the statistics "
-        "of each batch can score far lower on smaller batches, or where one class follows itself."
-    )
-    for check in CHECKS:
+    if summary.dense:
+        yield Caution(
+            f"It was measured in batches of {run.batch_size}, in the order '{order}'. A method that helps on these "
+            "scenes can lose on others, so measure it on each kind that you expect."
+        )
+    else:
+        yield Caution(
+            f"It was measured in batches of {run.batch_size}, in the order '{order}'. A method that uses the "
+            "statistics of each batch can score far lower on smaller batches, or where one class follows itself."
+        )
+    for check in () if summary.dense else CHECKS:
         measured = method if check.holds(run) else _checked(first, check, summary.checks)
         if measured is None:
             command = run_command(replace(run, **check.changes), seeds, root / CHECKS_FOLDER / check.folder)

@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from driftwise.errors import DriftwiseError
-from driftwise.evaluation.metrics import Spread, paired_error, spread
+from driftwise.evaluation.metrics import Spread, jackknife_error, paired_error, spread
 from driftwise.runs.results import RunResult
 from driftwise.runs.spec import FROZEN
 
@@ -19,6 +19,9 @@ LOSS = 0.5
 """A method hurts on a domain where it is more than this many points below the frozen model."""
 CHECKS_FOLDER = "checks"
 """In a result folder, it holds further result folders: the same methods with another batch size or order."""
+
+
+_GROUPS = 10
 
 
 @dataclass(frozen=True)
@@ -48,8 +51,11 @@ class MethodSummary:
     @cached_property
     def margin(self) -> float:
         """About a 95% margin of the gain. Seeds, laps and epochs repeat the images, so they add none."""
-        images = statistics.fmean(paired_error(ours.correct(), frozen.correct()) for ours, frozen in self.pairs)
-        images *= math.sqrt(max(Counter(name for _, name in self.results[0].steps.borders).values()))
+        if self.results[0].dense:
+            images = statistics.fmean(jackknife_error(*map(_groups, pair)) for pair in self.pairs)
+        else:
+            images = statistics.fmean(paired_error(ours.correct(), frozen.correct()) for ours, frozen in self.pairs)
+            images *= math.sqrt(max(Counter(name for _, name in self.results[0].steps.borders).values()))
         return 1.96 * math.hypot(images, (self.gain.deviation or 0) / math.sqrt(len(self.pairs)))
 
     @property
@@ -79,12 +85,21 @@ class MethodSummary:
         return sorted(((name, gain) for name, gain in gains if round(gain, 6) < -LOSS), key=lambda pair: pair[1])
 
     @property
-    def amca(self) -> Spread:
-        return spread(result.scores.amca for result in self.results)
+    def measures(self) -> dict[str, Spread]:
+        """The task's other metrics, by their titles."""
+        seeds = [
+            each.pooled().measures | {"Mean of domains": statistics.fmean(t.accuracy for t in each.domains.values())}
+            if each.dense
+            else {"AMCA": each.amca, "Calibration error": each.calibration_error}
+            for each in (result.scores for result in self.results)
+        ]
+        return {title: spread(seed[title] for seed in seeds) for title in seeds[0] if title not in ("mIoU", "mAP")}
 
-    @property
-    def calibration_error(self) -> Spread:
-        return spread(result.scores.calibration_error for result in self.results)
+    @cached_property
+    def by_class(self) -> dict[int, Spread]:
+        """A dense task's IoU or average precision for each class."""
+        seeds = [result.scores.pooled().by_class for result in self.results]
+        return {label: spread(seed[label] for seed in seeds if label in seed) for label in seeds[0]}
 
     @property
     def column_mean(self) -> Spread:
@@ -138,6 +153,23 @@ class Summary:
         return [self.frozen, *self.adapted]
 
     @property
+    def task(self) -> str:
+        return self.frozen.results[0].task
+
+    @property
+    def dense(self) -> bool:
+        return self.frozen.results[0].dense
+
+    @property
+    def metric(self) -> str:
+        """What "accuracy" stands for, as it is written within a sentence."""
+        return self.frozen.results[0].scores.pooled().metric
+
+    @property
+    def metric_title(self) -> str:
+        return self.metric if self.dense else self.metric.capitalize()
+
+    @property
     def ranked(self) -> list[MethodSummary]:
         return sorted(self.adapted, key=lambda method: (-round(method.gain.mean, 1), len(method.losses)))
 
@@ -145,7 +177,7 @@ class Summary:
     def frozen_guesses(self) -> bool:
         """Whether the frozen model is at chance on every domain, as with the wrong class order or preprocessing."""
         scores = self.frozen.results[0].scores
-        chance = 100 / max(len(scores.pooled().seen), 2)
+        chance = 0 if self.dense else 100 / max(len(scores.pooled().seen), 2)
         return all(tally.accuracy <= max(1.2 * chance, 1) for tally in scores.columns.values())
 
     @property
@@ -176,6 +208,15 @@ def summarize(results: Sequence[RunResult]) -> Summary:
         pairs[run.name][run.seed] = (result, frozen[run.seed])
     baseline, *adapted = (MethodSummary(name, list(seeds.values())) for name, seeds in pairs.items())
     return Summary(baseline, adapted, checks)
+
+
+def _groups(result: RunResult) -> list[Any]:
+    """The tallies of the images, dealt out in turn. An image that comes again stays in its group."""
+    numbers: dict[str, int] = {}
+    tallies = result.tallies(
+        lambda row: None if row["probe"] else numbers.setdefault(row["item"], len(numbers)) % _GROUPS
+    )
+    return list(tallies.values())
 
 
 def _stream(result: RunResult) -> object:

@@ -11,10 +11,10 @@ from typing import Any
 
 from driftwise.errors import DriftwiseError, DriftwiseWarning
 from driftwise.methods import resolve
+from driftwise.runs.derived_files import DERIVED_FILES, check_replaceable
 from driftwise.runs.execute import difference, execute, locked
 from driftwise.runs.journal import Journal
 from driftwise.runs.results import (
-    DERIVED_FILES,
     PROTOCOL_FILE,
     RunResult,
     is_finished,
@@ -68,6 +68,7 @@ def compare(
     overwrite: bool = False,
     add: bool = False,
     progress: Progress | None = None,
+    loader: Loader | None = None,
 ) -> list[RunResult]:
     """Check all runs, then execute them and the frozen model into `out`.
 
@@ -75,12 +76,15 @@ def compare(
     """
     if overwrite and add:
         raise DriftwiseError("--overwrite deletes the runs that --add would keep. Give one of them.")
-    out, loader = Path(out), Loader()
+    out, loader = Path(out), loader or Loader()
     setups = {run.key: loader.setup(run) for run in _with_frozen(list(runs))}
     first = next(iter(setups.values()))
     if not overwrite:
         _kept(out, setups, add)
-    if overwrite or not all(is_finished(out / "runs" / key) for key in setups):
+    unfinished = not all(is_finished(out / "runs" / key) for key in setups)
+    if unfinished and not overwrite:
+        check_replaceable(out)
+    if overwrite or unfinished:
         for setup in {setup.run.name: setup for setup in setups.values()}.values():
             setup.check()
         try_images(first, progress or (lambda *_: None))

@@ -22,8 +22,9 @@ from driftwise.core import Adapter
 from driftwise.errors import DriftwiseError, DriftwiseWarning
 from driftwise.evaluation.loop import evaluate
 from driftwise.runs.journal import LOCK_FILE, Journal
+from driftwise.runs.overlays import Overlays
 from driftwise.runs.peak_memory import PeakMemory
-from driftwise.runs.results import RunResult, is_finished
+from driftwise.runs.results import DENSE_FORMAT_VERSION, RunResult, is_finished
 from driftwise.runs.samples import Progress, write_samples
 from driftwise.runs.setup import Loader, Setup
 from driftwise.runs.spec import FROZEN, Run
@@ -34,6 +35,7 @@ CHECKPOINT_SPACING = 30
 _PACKAGES = ("torch", "torchvision", "timm", "transformers", "numpy", "pillow", "imagecorruptions-imaug")
 _PATHS = {"model.name", "model.weights", "model.classes", "method", "order"}
 _PATHS |= {"data.path", "data.source", "data.probe", "data.options.subset"}
+_PATHS |= {"data.options.masks", "data.options.mask_classes"}
 _INPUT_NAMES = {
     "weights_hash": "the model's weights differ",
     "data_hash": "the images, their labels or their order differ",
@@ -48,7 +50,7 @@ def execute(
     folder = Path(folder)
     setup = (loader or Loader()).setup(run)
     with locked(folder):
-        journal = Journal(folder)
+        journal = Journal(folder, setup.model.task)
         if (stored := journal.stored()) and (reason := difference(stored, setup.identity)):
             raise DriftwiseError(f"{folder} holds another run: {reason}. Choose another folder, or delete this one.")
         if is_finished(folder):
@@ -123,12 +125,15 @@ def _stream(setup: Setup, folder: Path, journal: Journal, progress: Progress | N
     total, title = sum(segment["images"] for segment in segments), f"{run.name}, seed {run.seed}"
     report = progress or (lambda *_: None)
     report(title, 0, total)
+    overlays = Overlays(setup, folder) if setup.model.dense else None
     with PeakMemory(setup.device) as memory:
         adapter, so_far = _start(setup, journal)
         due = time.monotonic() + CHECKPOINT_SECONDS
         with closing(evaluate(adapter, setup.passes(), setup.preprocessing, run.batch_size, so_far["steps"])) as loop:
             for record in loop:
                 journal.add(run, record)
+                if overlays:
+                    overlays.add(record)
                 so_far["steps"] += 1
                 so_far["images"] += len(record.batch.labels)
                 # A probe's copy is not saved, so a probe is done again from its start.
@@ -139,9 +144,13 @@ def _stream(setup: Setup, folder: Path, journal: Journal, progress: Progress | N
                     due = began + max(CHECKPOINT_SECONDS, CHECKPOINT_SPACING * (time.monotonic() - began))
                 report(title, so_far["images"], total)
         peak = max(so_far["peak"], memory.bytes)
-    samples = write_samples(folder, setup.data.domains, setup.preprocessing) if run.method == FROZEN else []
+    if overlays:
+        samples = list(overlays.samples.values())
+    else:
+        samples = write_samples(folder, setup.data.domains, setup.preprocessing) if run.method == FROZEN else []
     journal.finish(
         {
+            **({"format": DENSE_FORMAT_VERSION, "task": setup.model.task} if overlays else {}),
             **setup.identity,
             "settings": asdict(adapter.settings),
             "benchmark": setup.data.benchmark,

@@ -18,6 +18,7 @@ from driftwise.core.files import atomic_write
 from driftwise.errors import DriftwiseError
 from driftwise.evaluation.loop import Record
 from driftwise.runs.results import (
+    DENSE_ROWS_AT_ONCE,
     HEALTH,
     PREDICTIONS_FILE,
     ROWS_AT_ONCE,
@@ -25,6 +26,7 @@ from driftwise.runs.results import (
     SAMPLES_FOLDER,
     SCHEMA,
     read_json,
+    schema_of,
     write_json,
 )
 from driftwise.runs.spec import Run
@@ -35,8 +37,9 @@ _MOST_BATCHES_HELD = 256
 
 
 class Journal:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, task: str = "classification") -> None:
+        self._folder, self._schema = folder, schema_of(task)
+        self._rows_at_once = ROWS_AT_ONCE if self._schema is SCHEMA else DENSE_ROWS_AT_ONCE
         self._partial = folder / "partial"
         self._identity = self._partial / "identity.json"
         self.state = self._partial / "adapter.state"
@@ -61,9 +64,9 @@ class Journal:
             raise DriftwiseError(f"Files are missing from {self._partial}. Delete that folder to start the run anew.")
 
     def add(self, run: Run, record: Record) -> None:
-        self._held.append(_rows(run, record))
+        self._held.append(_rows(run, record, self._schema))
         self._held_rows += len(self._held[-1])
-        if self._held_rows >= ROWS_AT_ONCE or len(self._held) >= _MOST_BATCHES_HELD:
+        if self._held_rows >= self._rows_at_once or len(self._held) >= _MOST_BATCHES_HELD:
             self._flush()
 
     def checkpoint(self, adapter: Adapter, **progress: Any) -> None:
@@ -74,14 +77,14 @@ class Journal:
         self._flush()
         with (
             atomic_write(self._folder / PREDICTIONS_FILE) as temporary,
-            pq.ParquetWriter(temporary, SCHEMA, compression="zstd") as writer,
+            pq.ParquetWriter(temporary, self._schema, compression="zstd") as writer,
         ):
             group: list[pa.RecordBatch] = []
             for number in range(self._parts):
                 group += self._read(number)
                 # The writer holds a few kilobytes for each row group, so small parts are joined.
-                if sum(map(len, group)) >= ROWS_AT_ONCE or number == self._parts - 1:
-                    writer.write_table(pa.Table.from_batches(group, SCHEMA))
+                if sum(map(len, group)) >= self._rows_at_once or number == self._parts - 1:
+                    writer.write_table(pa.Table.from_batches(group, self._schema))
                     group = []
         write_json(self._folder / RUN_FILE, info)
         self.clear()
@@ -113,7 +116,10 @@ class Journal:
 
     def _flush(self) -> None:
         if self._held:
-            with atomic_write(self._part(self._parts)) as temporary, pa.ipc.new_file(str(temporary), SCHEMA) as writer:
+            with (
+                atomic_write(self._part(self._parts)) as temporary,
+                pa.ipc.new_file(str(temporary), self._schema) as writer,
+            ):
                 writer.write_table(pa.Table.from_batches(self._held).combine_chunks())
             self._held, self._held_rows, self._parts = [], 0, self._parts + 1
 
@@ -124,7 +130,7 @@ class Journal:
             raise DriftwiseError(f"{self._part(number)} is damaged. Delete its folder to start anew.") from error
 
 
-def _rows(run: Run, record: Record) -> pa.RecordBatch:
+def _rows(run: Run, record: Record, schema: pa.Schema) -> pa.RecordBatch:
     batch, count = record.batch, len(record.batch.items)
     shared = {
         "method": run.name,
@@ -136,13 +142,18 @@ def _rows(run: Run, record: Record) -> pa.RecordBatch:
         "seconds": record.seconds,
         **{name: getattr(record.health, name, None) for name in HEALTH},
     }
-    columns = {
+    columns: dict[str, Any] = {
         **{name: [value] * count for name, value in shared.items()},
         "domain": batch.origins,
         "item": [storable(item) for item in batch.items],
+    }
+    if record.measures:
+        columns |= {name: [each[name] for each in record.measures] for name in record.measures[0]}
+        return pa.RecordBatch.from_pydict(columns, schema)
+    columns |= {
         "label": batch.labels.tolist(),
         "prediction": record.predictions.tolist(),
         "confidence": record.confidences.tolist(),
         "probabilities": list(record.probabilities.numpy()) if run.keep_probabilities else [None] * count,
     }
-    return pa.RecordBatch.from_pydict(columns, SCHEMA)
+    return pa.RecordBatch.from_pydict(columns, schema)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,14 +16,15 @@ from numpy.typing import NDArray
 
 from driftwise.core.files import atomic_write
 from driftwise.errors import DriftwiseError
-from driftwise.evaluation.metrics import Column, Scores, Tally, windowed
+from driftwise.evaluation.metrics import DENSE_TALLIES, Column, Scores, Tally, windowed
 from driftwise.runs.spec import Run
 
 FORMAT_VERSION = 1
+DENSE_FORMAT_VERSION = 2
+"""Of a segmenter's or detector's run, which the first release could not read."""
 RUN_FILE = "run.json"
 PREDICTIONS_FILE = "predictions.parquet"
 PROTOCOL_FILE = "protocol.json"
-DERIVED_FILES = REPORT_FILE, SUMMARY_FILE, OVERALL_FILE = "report.html", "summary.csv", "overall.csv"
 SAMPLES_FOLDER = "samples"
 HEALTH = ("drift", "strength", "collapse", "rollbacks")
 ROWS_AT_ONCE = 8192
@@ -51,6 +52,24 @@ SCHEMA = pa.schema(
     ],
     metadata={"driftwise_format": str(FORMAT_VERSION)},
 )
+_DENSE_COLUMNS = {
+    "segmentation": {"labels": pa.int32(), "predictions": pa.int32(), "pixels": pa.int64()},
+    "detection": {
+        **{"labels": pa.int32(), "predictions": pa.int32(), "scores": pa.float32()},
+        **{"boxes": pa.list_(pa.float32()), "matched": pa.uint16(), "ignored": pa.uint16()},
+    },
+}
+DENSE_ROWS_AT_ONCE = 256
+
+
+def schema_of(task: str) -> pa.Schema:
+    """A dense task has lists in place of the label and the prediction."""
+    if task not in _DENSE_COLUMNS:
+        return SCHEMA
+    start, end = SCHEMA.get_field_index("label"), SCHEMA.get_field_index("seconds")
+    fields = list(SCHEMA)
+    fields[start:end] = [(name, pa.list_(kind)) for name, kind in _DENSE_COLUMNS[task].items()]
+    return pa.schema(fields, metadata={"driftwise_format": str(DENSE_FORMAT_VERSION)})
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
@@ -63,7 +82,7 @@ def read_json(path: Path, *needed: str) -> dict[str, Any]:
     """One of a result folder's JSON files, which must have the `needed` keys."""
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
-        if content["format"] > FORMAT_VERSION:
+        if content["format"] > (DENSE_FORMAT_VERSION if "task" in content else FORMAT_VERSION):
             raise DriftwiseError(f"{path} has format {content['format']}, from a later release. Upgrade driftwise.")
         return {**content, **{key: content[key] for key in needed}}
     except (OSError, UnicodeError, json.JSONDecodeError, KeyError, TypeError) as error:
@@ -76,6 +95,7 @@ class Steps:
 
     images: NDArray[np.int32]
     right: NDArray[np.int32]
+    """A classifier's right answers."""
     seconds: NDArray[np.float32]
     health: dict[str, NDArray[np.float32]]
     """Empty without a monitor."""
@@ -101,6 +121,8 @@ class RunResult:
         """All of run.json: settings with their defaults, hashes, the stream, versions, notes."""
         self.run = Run.from_dict(self.info["run"])
         self.classes: list[str] | None = self.info["classes"]
+        self.task: str = self.info.get("task", "classification")
+        self.dense = self.task in DENSE_TALLIES
         self.peak_memory_mb: float = self.info["peak_memory_bytes"] / 2**20
 
     def predictions(self, columns: Sequence[str] | None = None) -> pa.Table:
@@ -109,15 +131,32 @@ class RunResult:
 
     @cached_property
     def scores(self) -> Scores:
+        if self.dense:
+            columns = self.tallies(lambda row: Column(*(row[name] for name in Column._fields)))
+        else:
+            columns = self._classified()
+        place = {name: place for place, name in enumerate(self.info["domains"])}
+        ordered = sorted(columns, key=lambda column: (column.epoch, column.probe, place.get(column.domain, 0)))
+        return Scores({column: columns[column] for column in ordered}, tuple(self.info["night"]))
+
+    def tallies(self, group: Callable[[dict[str, Any]], Hashable]) -> dict[Any, Any]:
+        """A dense run's tally for each value that `group` gives a row. Rows for which it gives None are left out."""
+        kind = DENSE_TALLIES[self.task]
+        tallies: dict[Any, Any] = {}
+        for piece in self._pieces([*Column._fields, "step", "item", *kind.columns]):
+            for row in piece.to_pylist():
+                if (key := group(row)) is not None:
+                    tallies.setdefault(key, kind()).add(row)
+        return tallies
+
+    def _classified(self) -> dict[Column, Tally]:
         columns: dict[Column, Tally] = {}
         for piece in self._pieces(["domain", "epoch", "probe", "label", "prediction", "confidence"]):
             lists = [(name, "list") for name in ("label", "prediction", "confidence")]
             for group in pa.table(piece).group_by(Column._fields, use_threads=False).aggregate(lists).to_pylist():
                 tally = columns.setdefault(Column(*(group[name] for name in Column._fields)), Tally())
                 tally.add(group["label_list"], group["prediction_list"], group["confidence_list"])
-        place = {name: place for place, name in enumerate(self.info["domains"])}
-        ordered = sorted(columns, key=lambda column: (column.epoch, column.probe, place.get(column.domain, 0)))
-        return Scores({column: columns[column] for column in ordered}, tuple(self.info["night"]))
+        return columns
 
     @cached_property
     def steps(self) -> Steps:
@@ -125,10 +164,11 @@ class RunResult:
         images, right, probe = np.zeros(count, np.int32), np.zeros(count, np.int32), np.zeros(count, bool)
         monitored = self.run.monitor or self.run.guard
         values = {name: np.zeros(count, np.float32) for name in ("seconds", *(HEALTH if monitored else ()))}
-        for piece in self._pieces(["step", "probe", "label", "prediction", *values]):
+        for piece in self._pieces(["step", "probe", *(() if self.dense else ("label", "prediction")), *values]):
             column = _arrays(piece)
             np.add.at(images, column["step"], 1)
-            np.add.at(right, column["step"], column["label"] == column["prediction"])
+            if not self.dense:
+                np.add.at(right, column["step"], column["label"] == column["prediction"])
             for name, by_step in {"probe": probe, **values}.items():
                 by_step[column["step"]] = column[name]
         values = {name: by_step[~probe] for name, by_step in values.items()}
@@ -151,7 +191,8 @@ class RunResult:
         path = self.folder / PREDICTIONS_FILE
         try:
             with pq.ParquetFile(path, pre_buffer=False) as file:
-                yield from file.iter_batches(ROWS_AT_ONCE, columns=columns, use_threads=False)
+                rows = DENSE_ROWS_AT_ONCE if self.dense else ROWS_AT_ONCE
+                yield from file.iter_batches(rows, columns=columns, use_threads=False)
         except (OSError, pa.ArrowException) as error:
             raise DriftwiseError(
                 f"{path} is missing or damaged. Restore it, or delete its folder and rerun."

@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 
 from driftwise.core.files import atomic_write
 from driftwise.data import Domain, Preprocessing
-from driftwise.data.images import to_pil
+from driftwise.data.images import size_of, to_pil
 from driftwise.data.stream import in_background
 from driftwise.runs.results import SAMPLES_FOLDER
 from driftwise.runs.setup import Setup
@@ -65,5 +65,7 @@ def _spaced(domain: Domain, count: int) -> np.ndarray:
 
 def _decode(domain: Domain, rows: np.ndarray) -> int:
     for row in rows.tolist():
-        domain.load(row)
+        picture = domain.load(row)
+        if domain.annotations is not None:
+            domain.annotations[row].read(size_of(picture))
     return len(rows)

@@ -14,8 +14,9 @@ import torch
 
 from driftwise.core import Adapter
 from driftwise.data import Data, Domain, Preprocessing, read, read_class_names
-from driftwise.data.reading import read_beside
-from driftwise.errors import DriftwiseError
+from driftwise.data.readers.common import existing
+from driftwise.data.reading import read_beside, read_source_images
+from driftwise.errors import DriftwiseError, require
 from driftwise.evaluation.protocols import Pass, passes
 from driftwise.methods import Frozen, resolve
 from driftwise.models import Classifier, load_model
@@ -23,7 +24,7 @@ from driftwise.runs.spec import DataSpec, ModelSpec, Run
 from driftwise.runs.spreadsheet import storable
 
 T = TypeVar("T")
-_READ_OPTIONS = ("domain_field", "severity", "subset", "columns")
+_READ_OPTIONS = ("domain_field", "severity", "subset", "columns", "masks", "mask_classes", "ignore")
 _GEOMETRY = ("size", "crop_fraction", "resize", "mode", "interpolation", "antialias")
 _MOST_CACHED = 8
 
@@ -82,6 +83,8 @@ class Setup:
                 except DriftwiseError as error:
                     raise DriftwiseError(f"{domain.items[0]}: {error} See --size and --channels.") from error
             self._build(self.method, _had_source=self.data.source is not None)
+        if self.model.task == "detection":
+            require("pycocotools", "detection")
 
     @property
     def _normalization(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
@@ -90,6 +93,7 @@ class Setup:
     def _build(self, method: type[Adapter], **options: Any) -> Adapter:
         run = self.run
         options |= {"seed": run.seed, "features": run.features, "fast": run.fast, "graph": run.graph}
+        options["task"] = self.model.task if self.model.dense else None
         return method(self.model.module.to(self.device), normalization=self._normalization, **options, **run.settings)
 
     def _data_hash(self) -> str:
@@ -101,6 +105,10 @@ class Setup:
                 digest.update(np.asarray(domain.load(0)).tobytes())
                 for item in domain.items:
                     digest.update(ascii(item).encode())
+                for annotation in domain.annotations or ():
+                    digest.update(annotation.fingerprint())
+                for annotation in (domain.annotations or ())[:1]:
+                    digest.update(ascii(annotation.legend.outputs).encode())
         for segment in next(each for each in self.passes() if not each.probe).stream.segments:
             digest.update(segment.rows.astype(np.int64).tobytes())
         return digest.hexdigest()
@@ -129,8 +137,11 @@ class Loader:
         method = resolve(run.method)
         method.configure(**run.settings)
         device = find_device(run.device)
-        found = self._cached(("read", run.data), partial(_read, run.data))
+        existing(run.data.path)  # Before a download. What is read there depends on the model's task.
         model = self.model(run.model)
+        if model.dense and run.keep_probabilities:
+            raise DriftwiseError(f"Probabilities are not kept for {model.task}. Leave out --keep-probabilities.")
+        found = self._cached(("read", run.data, model.task), partial(_read, run.data, model.task))
         data = self._cached((run.model, run.data), partial(_matched, found, run.data, model))
         data, probe = _with_probe(data, run, model) if run.probes else (data, None)
         night = _night(data, run.data)
@@ -165,11 +176,11 @@ def find_device(name: str) -> torch.device:
     return torch.device(name.lower())
 
 
-def _read(spec: DataSpec) -> Data:
+def _read(spec: DataSpec, task: str) -> Data:
     if unknown := [name for name in spec.options if name not in _READ_OPTIONS]:
         raise DriftwiseError(f"Data has no option '{unknown[0]}'. Its options are: {', '.join(_READ_OPTIONS)}.")
     source_domains = None if spec.source else spec.source_domains
-    data = read(spec.path, domains=spec.domains, source_domains=source_domains, **spec.options)
+    data = read(spec.path, domains=spec.domains, source_domains=source_domains, task=task, **spec.options)
     return replace(data, domains=tuple(replace(domain, name=storable(domain.name)) for domain in data.domains))
 
 
@@ -180,6 +191,8 @@ def _matched(data: Data, spec: DataSpec, model: Classifier) -> Data:
     data = data.for_model(model.classes, model.num_classes)
     if spec.source:
         field = spec.options.get("domain_field") if spec.source_domains else None
+        if model.dense:
+            return replace(data, source=read_source_images(spec.source, spec.source_domains, field))
         source = read_beside(spec.source, spec.options.get("columns"), domains=spec.source_domains, domain_field=field)
         data = replace(data, source=source.for_model(data.classes, model.num_classes).joined())
     return data
@@ -187,10 +200,16 @@ def _matched(data: Data, spec: DataSpec, model: Classifier) -> Data:
 
 def _with_probe(data: Data, run: Run, model: Classifier) -> tuple[Data, Domain]:
     if run.data.probe:
-        given = read_beside(run.data.probe, run.data.options.get("columns"))
+        shared = {name: run.data.options.get(name) for name in ("mask_classes", "ignore")}
+        given = read_beside(run.data.probe, run.data.options.get("columns"), task=model.task, **shared)
         return data, given.for_model(data.classes, model.num_classes).joined()
     if data.validation is not None:
         return data, data.validation
+    if model.dense and run.data.source:
+        raise DriftwiseError(
+            f"The protocol {run.protocol} measures forgetting, and the masks or boxes of --source are not read. Give "
+            "--probe with held-out annotated images."
+        )
     if data.source is None:
         raise DriftwiseError(
             f"The protocol {run.protocol} measures forgetting on source images. Give --probe with held-out ones, or "

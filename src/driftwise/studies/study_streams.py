@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from driftwise.data.benchmarks import BENCHMARKS, locate, recognise
-from driftwise.data.reading import existing
+from driftwise.data.readers.common import existing
 from driftwise.errors import DriftwiseError
 from driftwise.studies.catalogue import Study, merged, paper_streams
 from driftwise.sweeps.stream_spec import StreamSpec, anchored, parse

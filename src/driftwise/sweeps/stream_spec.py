@@ -133,10 +133,10 @@ def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         if key == "order":
             found[key] = order(value)
         elif (
-            key in ("data", "weights", "source", "probe", "subset")
+            key in ("data", "weights", "source", "probe", "subset", "masks")
             or (key == "model" and not value.startswith(_MODEL_FAMILIES))
             or (key == "method" and ".py:" in value)
-            or (key == "classes" and class_file(value, folder))
+            or (key in ("classes", "mask_classes") and class_file(value, folder))
         ):
             found[key] = absolute(value, folder)
     return found

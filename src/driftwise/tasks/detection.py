@@ -1,8 +1,8 @@
 """Object detection: class scores for each box. The boxes themselves pass through as the model gives them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from driftwise.errors import DriftwiseError
 from driftwise.tasks.outputs import FOR_A_DETECTOR, main_tensor
+from driftwise.tasks.placement import Placement
 from driftwise.tasks.task import Task
 
 ScoreReader = Callable[[Any], Any]
@@ -18,6 +19,17 @@ ScoreReader = Callable[[Any], Any]
 _LISTED_BOXES = 100
 _BOXES_IN_CONFIDENCE = 10
 _LEAST_SCORE = 1e-6
+MIN_SCORE = 0.5
+"""Boxes below this score are not shown, unless the user asks for them."""
+
+
+class Boxes(NamedTuple):
+    """What a detector found in one image, the best first."""
+
+    boxes: Tensor
+    """(boxes, 4): left, top, right and bottom."""
+    labels: Tensor
+    scores: Tensor
 
 
 @dataclass(frozen=True)
@@ -26,11 +38,12 @@ class Detection(Task):
 
     name = "detection"
     dense = True
+    columns = ("boxes",)
 
     carries_more: bool = True
 
     @classmethod
-    def of(cls, model: nn.Module, output: Any) -> "Detection":  # type: ignore[override]
+    def of(cls, model: nn.Module, output: Any) -> "Detection":
         if lists_boxes(output):
             return ListedBoxes(listed=True, classes=_torchvision_classes(model))
         if not has_queries(output):
@@ -50,6 +63,33 @@ class Detection(Task):
 
     def answer(self, logits: Tensor, output: Any = None) -> Any:
         return output
+
+    def boxes(self, answer: Any, size: tuple[int, int]) -> Boxes:
+        """Of the first image, in the pixels of an input of this height and width."""
+        raise DriftwiseError("The boxes in this model's output cannot be read. Return them as torchvision does.")
+
+    def located(self, answer: Any, placement: Placement) -> Boxes:
+        boxes, labels, scores = (part.cpu() for part in self.boxes(answer, placement.input))
+        best = scores.argsort(descending=True, stable=True)
+        best = best[scores[best].isfinite() & boxes[best].isfinite().all(1)]
+        return Boxes(placement.boxes_in_image(boxes[best].float()), labels[best].long(), scores[best].float())
+
+    def located_row(
+        self, answer: Any, classes: Sequence[str] | None, placement: Placement, min_score: float
+    ) -> dict[str, Any] | None:
+        """A list in each field, with an entry for each box."""
+        if self.scores(answer).isnan().any():
+            return None
+        found = self.located(answer, placement)
+        boxes, labels, scores = (part[found.scores >= min_score] for part in found)
+        inside = boxes.clamp(min=0).minimum(boxes.new_tensor(placement.image[::-1] * 2))
+        named = dict(enumerate(classes or ()))
+        return {
+            "prediction": labels.tolist(),
+            "class": [named.get(label, str(label)) for label in labels.tolist()] if classes else None,
+            "confidence": scores.tolist(),
+            "boxes": inside.double().round(decimals=1).tolist(),
+        }
 
     def confidence(self, logits: Tensor) -> Tensor:
         """The mean score of each image's ten best boxes."""
@@ -75,6 +115,18 @@ class Queries(Detection):
     def logits(self, output: Any) -> Tensor:
         return self.scores(output) if self.has_no_object else F.pad(self.scores(output), (0, 1))
 
+    def boxes(self, answer: Any, size: tuple[int, int]) -> Boxes:
+        """As the image processors of transformers choose: each query's best class, or with sigmoids the best pairs."""
+        logits = self.scores(answer)[0].float()
+        relative = query_boxes(answer)[0].float()
+        if self.has_no_object:
+            scores, labels = logits.softmax(-1)[:, :-1].max(1)
+        else:
+            scores, pairs = logits.sigmoid().flatten().topk(min(_LISTED_BOXES, logits.numel()))
+            relative, labels = relative[pairs // logits.shape[1]], pairs % logits.shape[1]
+        centres, sides = (relative * relative.new_tensor(size[::-1] * 2)).split(2, 1)
+        return Boxes(torch.cat([centres - sides / 2, centres + sides / 2], 1), labels, scores)
+
 
 @dataclass(frozen=True)
 class ListedBoxes(Detection):
@@ -89,6 +141,10 @@ class ListedBoxes(Detection):
             labels = found.get("labels", torch.zeros_like(found["scores"])).long().clamp(0, self.classes - 1)
             tables.append(F.one_hot(labels, self.classes) * found["scores"][:, None])
         return _best_boxes(tables)
+
+    def boxes(self, answer: Any, size: tuple[int, int]) -> Boxes:
+        found = answer[0]
+        return Boxes(found["boxes"], found.get("labels", torch.zeros_like(found["scores"])), found["scores"])
 
 
 @dataclass(frozen=True)
@@ -130,6 +186,11 @@ def lists_boxes(output: Any) -> bool:
 
 def has_queries(output: Any) -> bool:
     return "pred_boxes" in output if isinstance(output, Mapping) else hasattr(output, "pred_boxes")
+
+
+def query_boxes(output: Any) -> Tensor:
+    """(images, queries, 4): the centre, width and height, as shares of the input's."""
+    return output["pred_boxes"] if isinstance(output, Mapping) else output.pred_boxes
 
 
 def _best_boxes(tables: list[Tensor]) -> Tensor:

@@ -66,10 +66,14 @@ class Expectation:
         return classification(output) if kind is SingleLabel else kind.of(model, output)
 
 
+def is_zero_shot(model: nn.Module) -> bool:
+    return type(model).__module__.startswith(("transformers.", "open_clip.", "clip.")) and bool(encoders(model))
+
+
 def _by_class(model: nn.Module) -> type[Task] | None:
     # Not by a base class, since a subclass may return something else.
     name = f"{type(model).__module__}.{type(model).__name__}"
-    if name.startswith(("transformers.", "open_clip.", "clip.")) and encoders(model):
+    if is_zero_shot(model):
         return ZeroShot
     return next((kind for part, kind in _KNOWN_CLASSES.items() if part in name), None)
 

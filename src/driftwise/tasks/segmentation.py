@@ -12,9 +12,11 @@ from torch.nn import functional as F
 from driftwise.errors import DriftwiseError
 from driftwise.tasks import nested
 from driftwise.tasks.outputs import main_tensor
+from driftwise.tasks.placement import Placement
 from driftwise.tasks.task import Task
 
 COTTA_SCALES = (0.5, 0.75, 1.0, 1.25, 1.5, 1.75, 2.0)
+_MOST_UPSAMPLED = 2**24
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Segmentation(Task):
 
     name = "segmentation"
     dense = True
+    columns = ("mask",)
 
     form: Any = field(default=None, compare=False, repr=False)
     """An output for no images, into which the logits go back."""
@@ -53,6 +56,39 @@ class Segmentation(Task):
         scores = self.activated(logits)
         new = (scores[..., 0] if old.ndim == 3 else scores.movedim(-1, 1)).contiguous()
         return nested.map_tensors(lambda part: new if part is old else part, output)
+
+    def located(self, answer: Any, placement: Placement) -> Tensor:
+        """(height, width) class numbers, with -1 where the scores are NaN."""
+        planes = self.logits(answer).float().movedim(-1, 1)
+        best = planes.new_full(placement.image, -torch.inf)
+        mask = torch.full_like(best, -1, dtype=torch.int64)
+        # A few classes at a time: all of them at a camera's full size could take gigabytes.
+        count = max(_MOST_UPSAMPLED // max(best.numel(), math.prod(placement.input)), 1)
+        for first in range(0, planes.shape[1], count):
+            part = planes[:, first : first + count]
+            if placement.scaled != placement.input:
+                part = placement.unpadded(F.interpolate(part, placement.input, mode="bilinear"))
+            if part.shape[2:] != placement.image:
+                part = F.interpolate(part, placement.image, mode="bilinear")
+            top, labels = part[0].max(0)
+            mask, best = torch.where(top > best, first + labels, mask), torch.maximum(top, best)
+        return mask.cpu()
+
+    def located_row(
+        self, answer: Any, classes: Sequence[str] | None, placement: Placement, min_score: float
+    ) -> dict[str, Any] | None:
+        """The classes in the mask, the largest first, and the mean confidence of the pixels."""
+        mask = self.located(answer, placement)
+        if mask.min() < 0:
+            return None
+        areas = mask.flatten().bincount()
+        present = areas.argsort(descending=True, stable=True)[: int(areas.count_nonzero())].tolist()
+        return {
+            "prediction": present,
+            "class": [classes[label] for label in present] if classes else None,
+            "confidence": float(self.probabilities(answer).amax(-1).mean()),
+            "mask": mask,
+        }
 
 
 def averaged_over_scales(

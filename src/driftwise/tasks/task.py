@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from driftwise.tasks import nested
+from driftwise.tasks.placement import Placement
 
 Activation = Literal["sigmoid", "softmax"]
 
@@ -28,6 +29,9 @@ class Task:
     name: ClassVar[str]
     dense: ClassVar[bool] = False
     """Whether one image holds many samples (pixels or boxes), so that it gives sound statistics alone."""
+
+    columns: ClassVar[tuple[str, ...]] = ()
+    """The fields that `located_row` has besides those of every task."""
 
     activation: Activation | None = None
     """What the model ends in, if it returns probabilities. `logits` undoes it, and `answer` applies it again."""
@@ -62,6 +66,17 @@ class Task:
     def row(self, answer: Any, classes: Sequence[str] | None) -> dict[str, Any]:
         """The answer for a batch of one image, as `prediction`, `class` and `confidence`."""
         raise NotImplementedError
+
+    def located(self, answer: Any, placement: Placement) -> Any:
+        """A dense task's answer for a batch of one image, as a mask or as boxes in the image's own pixels."""
+        raise NotImplementedError
+
+    def located_row(
+        self, answer: Any, classes: Sequence[str] | None, placement: Placement, min_score: float
+    ) -> dict[str, Any] | None:
+        """`row` with the task's `columns`, and without boxes below `min_score`. None if the answer is not finite."""
+        logits = self.model_logits(answer)
+        return None if logits.isnan().any() or logits.isposinf().any() else self.row(answer, classes)
 
     def confidence(self, logits: Tensor) -> Tensor:
         """(images,): a score from 0 to 1 that needs no labels, and in which higher is better."""

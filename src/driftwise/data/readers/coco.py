@@ -25,6 +25,8 @@ Schema = TypeVar("Schema", bound=BaseModel)
 # Exporters write an id as 7, 7.0 or "7", and not always the same way throughout a file.
 Id = Annotated[int | str, BeforeValidator(lambda id: int(id) if isinstance(id, str) and is_number(id) else id)]
 
+# The last three are Roboflow's, Label Studio's and FiftyOne's.
+_USUAL_NAMES = ("annotations.json", "_annotations.coco.json", "result.json", "labels.json")
 _SEQUENCE_FIELDS = ("sequence", "video_id", "video", "seq_id")
 _FRAME_FIELDS = ("frame", "frame_id", "frame_index", "frame_num")
 _CLOCK_FIELDS = ("timestamp", "date_captured", "datetime")
@@ -79,23 +81,28 @@ def read_json(path: Path, schema: type[Schema], kind: str) -> Schema:
         ) from error
 
 
+def is_coco_file(file: Path) -> bool:
+    """Whether a file in a data folder is the folder's COCO file. One of these names may also list mere classes."""
+    return file.name.lower() in _USUAL_NAMES and '"bbox"' in (text := read_text(file)) and '"categories"' in text
+
+
 def read_coco(path: Path, domain_field: str | None = None) -> Data:
     coco = read_json(path, Coco, "a COCO detection file")
-    names = _category_names(path, coco)
+    names = category_names(path, coco)
     classes = tuple(dict.fromkeys(names.values()))
     kept = [each for each in coco.annotations if not each.iscrowd and min(each.bbox[2:]) > 0]
     labels = {id: classes.index(name) for id, name in names.items()}
     boxes = defaultdict(list)
     for each, box in zip(kept, coco_boxes(path, coco, kept, labels), strict=True):
         boxes[each.image_id].append(box)
-    images = [image for image in _in_time_order(coco.images) if boxes[image.id]]
+    images = [image for image in in_time_order(coco.images) if boxes[image.id]]
     if not images:
         raise DriftwiseError(f"{path} has no boxes. Give a COCO file with annotations.")
-    folder, files, moved = _image_files(path, images)
-    open_frame = frame_opener(folder, images, files)
-    rows, note = group_rows(_domain_names(path, images, domain_field))
+    folder, files, moved = image_files(path, images)
+    opener = frame_opener(folder, images, files)
+    rows, note = group_rows(domain_names(path, images, domain_field))
     domains = tuple(
-        crop_domain(name, [box for row in own for box in boxes[images[row].id]], open_frame, group=day_or_night(name))
+        crop_domain(name, [box for row in own for box in boxes[images[row].id]], opener, group=day_or_night(name))
         for name, own in rows.items()
     )
     left_out = len(coco.annotations) - len(kept)
@@ -104,7 +111,7 @@ def read_coco(path: Path, domain_field: str | None = None) -> Data:
     )
 
 
-def _category_names(path: Path, coco: Coco) -> dict[int | str, str]:
+def category_names(path: Path, coco: Coco) -> dict[int | str, str]:
     """By id, in the order of the ids."""
     # Roboflow lists the project itself as category 0, above all the others and without a box.
     unused = {0} - {each.category_id for each in coco.annotations}
@@ -142,10 +149,10 @@ def frame_opener(
 ) -> Callable[[str], Image.Image]:
     """`files` says where below `folder` each listed name is, if not under that name."""
     sizes = {image.file_name: (image.width, image.height) for image in images if image.width and image.height}
-    return partial(_open_frame, folder, files or {}, sizes)
+    return partial(open_frame, folder, files or {}, sizes)
 
 
-def _open_frame(
+def open_frame(
     folder: Path, files: Mapping[str, str | None], sizes: Mapping[str, tuple[float, float]], file: str
 ) -> Image.Image:
     path = folder / (files.get(file) or file)
@@ -164,7 +171,7 @@ def _shared_field(images: Sequence[CocoImage], candidates: Sequence[str]) -> str
     return next((name for name in candidates if all(image.text(name) for image in images)), None)
 
 
-def _in_time_order(images: Sequence[CocoImage]) -> list[CocoImage]:
+def in_time_order(images: Sequence[CocoImage]) -> list[CocoImage]:
     """By frame number within each sequence, or else by the clock, or else as listed."""
     sequence = _shared_field(images, _SEQUENCE_FIELDS)
     field = _shared_field(images, (*_FRAME_FIELDS, *_CLOCK_FIELDS) if sequence else (*_CLOCK_FIELDS, *_FRAME_FIELDS))
@@ -192,7 +199,7 @@ def _time(image: CocoImage, field: str) -> Decimal | float:
     return (moment - datetime(1970, 1, 1)).total_seconds() if moment.tzinfo is None else moment.timestamp()
 
 
-def _domain_names(path: Path, images: Sequence[CocoImage], field: str | None) -> list[str]:
+def domain_names(path: Path, images: Sequence[CocoImage], field: str | None) -> list[str]:
     field = field or _shared_field(images, ("domain", "sequence"))
     if field is None:
         return [path.stem] * len(images)
@@ -204,7 +211,7 @@ def _domain_names(path: Path, images: Sequence[CocoImage], field: str | None) ->
     return one_spelling([image.text(field) for image in images])
 
 
-def _image_files(path: Path, images: Sequence[CocoImage]) -> tuple[Path, dict[str, str | None], str | None]:
+def image_files(path: Path, images: Sequence[CocoImage]) -> tuple[Path, dict[str, str | None], str | None]:
     """The images' folder, each one's file in it, and perhaps a note.
 
     They are beside the file, or where COCO's own layout has them: annotations/instances_val.json and val/.

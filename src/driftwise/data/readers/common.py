@@ -25,6 +25,13 @@ class UnfitOption(DriftwiseError):
     """The data is not of the form that an option of `read` describes."""
 
 
+def existing(given: str | os.PathLike[str]) -> Path:
+    path = Path(given).expanduser()
+    if not str(given) or not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on very long text)
+        raise DriftwiseError(f"There is no file or folder '{given}'. Check the path; it is relative to {Path.cwd()}.")
+    return path
+
+
 def is_junk(name: str) -> bool:
     """Left by an operating system or a tool."""
     return name.startswith(".") or name.lower() in _JUNK
@@ -55,9 +62,9 @@ def suffix(name: str) -> str:
     return "." + name.rpartition(".")[2].lower() if "." in name.rpartition("/")[2] else ""
 
 
-def find_images(folder: Path) -> tuple[list[str], str | None]:
-    """The images below a folder, and a note about the files that are none."""
-    files = list(walk(folder))
+def find_images(folder: Path, beside: Sequence[str] = ()) -> tuple[list[str], str | None]:
+    """The images below a folder, and a note about the files that are none and do not end as in `beside`."""
+    files = [name for name in walk(folder) if suffix(name) not in beside]
     images = [name for name in files if suffix(name) in IMAGE_SUFFIXES]
     others = Counter(suffix(name) or "without extension" for name in files if suffix(name) not in IMAGE_SUFFIXES)
     skipped = listing((f"{count} {kind}" for kind, count in others.most_common()), 5)

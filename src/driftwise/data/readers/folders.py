@@ -60,5 +60,5 @@ def _refuse_export(root: Path) -> None:
         file = min(files, key=lambda name: kinds.index(suffix(name)))
         raise DriftwiseError(
             f"The folders in {root} are not named after classes, and the labels seem to be in files such as {file}. "
-            "Give the path of one COCO .json file or .csv manifest. Export YOLO, VOC or other labels as COCO first."
+            "Give the path of one COCO .json file or .csv manifest. For a classifier, export YOLO or VOC as COCO first."
         )

@@ -110,7 +110,7 @@ class Batcher:
         for job in jobs:
             try:
                 if job.action is None:
-                    steps[job] = Step(job.stream, decoded[job].result(), job.starts, job.ends)
+                    steps[job] = Step(job.stream, *decoded[job].result(), job.starts, job.ends)
                 else:
                     job.outcome.set_result(job.action(job.stream))
             except Exception as error:

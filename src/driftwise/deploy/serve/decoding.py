@@ -10,6 +10,7 @@ from torch import Tensor
 from driftwise.data.images import IMAGE_SUFFIXES, open_image
 from driftwise.data.preprocessing import Preprocessing
 from driftwise.deploy.serve.limits import Limits, Refusal
+from driftwise.tasks.placement import Placement
 
 Payload = Sequence[bytes] | Tensor
 """Image files, or a batch that the client has preprocessed."""
@@ -17,19 +18,23 @@ Payload = Sequence[bytes] | Tensor
 _FORMATS = sorted({kind for suffix, kind in Image.registered_extensions().items() if suffix in IMAGE_SUFFIXES})
 
 
-def model_input(payload: Payload, preprocessing: Preprocessing, limits: Limits) -> Tensor:
+def model_input(payload: Payload, preprocessing: Preprocessing, limits: Limits) -> tuple[Tensor, list[Placement]]:
+    """The batch, and where each image lies in it."""
     if isinstance(payload, Tensor):
-        return _checked(payload, preprocessing, limits)
+        batch = _checked(payload, preprocessing, limits)
+        size = batch.shape[2], batch.shape[3]
+        return batch, [Placement(size, size, size)] * len(batch)
     limits.check_pixels(sum(map(_pixels, payload)))
-    images = [preprocessing(open_image(BytesIO(file), "in the request")) for file in payload]
+    pictures = [open_image(BytesIO(file), "in the request") for file in payload]
+    images = list(map(preprocessing, pictures))
     if len({image.shape for image in images}) > 1:
         raise Refusal(400, "The images of one request differ in size. Send each in a request of its own.")
-    return preprocessing.normalize(torch.stack(images))
+    return preprocessing.normalize(torch.stack(images)), list(map(preprocessing.placement, pictures))
 
 
 def input_shape(preprocessing: Preprocessing) -> list[int]:
     """Of a preprocessed batch, with -1 where any size will do."""
-    return [-1, preprocessing.channels, *(preprocessing.size or (-1, -1))]
+    return [-1, preprocessing.channels, *(preprocessing.input_size or (-1, -1))]
 
 
 def _pixels(file: bytes) -> int:

@@ -125,7 +125,7 @@ def write_response(inference: Inference, reply: Reply, model_name: str) -> Respo
 def _outputs(service: Service) -> list[dict[str, Any]]:
     logits = {"name": "logits", "datatype": "FP32", "shape": [-1, service.model.num_classes]}
     rows = {"name": "rows", "datatype": "BYTES", "shape": [-1]}
-    return [rows] if service.adapter.task.dense else [logits, rows]
+    return [rows] if service.model.dense else [logits, rows]
 
 
 def _payload(given: _Input, attached: bytes, limits: Limits) -> Payload:

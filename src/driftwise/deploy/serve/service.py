@@ -1,5 +1,6 @@
 """What a server does with its adapter: answer requests, and keep each stream's state on disk."""
 
+import base64
 import logging
 import time
 import warnings
@@ -12,11 +13,14 @@ import torch
 from torch import Tensor
 
 from driftwise.core import Adapter
+from driftwise.data.masks import encode_mask
+from driftwise.deploy.rows import health_fields, plain
 from driftwise.deploy.serve.limits import Limits, Refusal
-from driftwise.deploy.serve.replies import health_of, plain
 from driftwise.deploy.serve.state_folder import StateFolder
 from driftwise.errors import DriftwiseError, DriftwiseWarning
 from driftwise.models import Classifier
+from driftwise.tasks.detection import MIN_SCORE
+from driftwise.tasks.placement import Placement
 
 log = logging.getLogger("driftwise.serve")
 
@@ -27,6 +31,7 @@ class Step:
 
     stream: str
     images: Tensor
+    placements: Sequence[Placement]
     starts: bool = False
     """Whether the stream starts afresh with these images."""
     ends: bool = False
@@ -52,12 +57,18 @@ class Service:
     """One thread makes all changes. Others may read `records`, so that looking never waits for the model."""
 
     def __init__(
-        self, adapter: Adapter, model: Classifier, folder: StateFolder, limits: Limits, save_seconds: float
+        self,
+        adapter: Adapter,
+        model: Classifier,
+        folder: StateFolder,
+        limits: Limits,
+        save_seconds: float,
+        min_score: float = MIN_SCORE,
     ) -> None:
         self.adapter, self.model, self.limits = adapter, model, limits
         self.records: dict[str, Record] = {}
         self.damaged_files = self.failed_saves = 0
-        self._folder, self._save_seconds = folder, save_seconds
+        self._folder, self._save_seconds, self._min_score = folder, save_seconds, min_score
         self._due: dict[str, float] = {}
         """When each stream with unsaved changes is to be saved, earliest first."""
         names = folder.names()
@@ -150,15 +161,17 @@ class Service:
         if step.ends:
             self.drop(name)
         task, rows = self.adapter.task, []
-        for index in range(count):
-            row = task.row(task.take(answer, [index], count), self.model.classes)
-            if isinstance(row.get("confidence"), float) and plain(row["confidence"]) is None:
+        for index, placement in enumerate(step.placements):
+            row = task.located_row(task.take(answer, [index], count), self.model.classes, placement, self._min_score)
+            if row is None:
                 raise Refusal(500, "The model's output is not finite. Reset the stream, and serve with --guard.")
+            if "mask" in row:
+                row["mask"] = base64.b64encode(encode_mask(row["mask"].numpy())).decode()
             rows.append({"item": f"{name}#{earlier + index}", "seconds": None, **plain(row), **health, "error": None})
         return Reply(rows, answer)
 
     def _changed(self, name: str, images: int) -> Record:
-        self.records[name] = Record(images, health_of(self.adapter.streams[name]))
+        self.records[name] = Record(images, health_fields(self.adapter.streams[name]))
         self._due.setdefault(name, time.monotonic() + self._save_seconds)
         return self.records[name]
 
@@ -175,7 +188,7 @@ class Service:
     def _load(self, name: str) -> None:
         try:
             images = int(self.adapter.streams.load(name, self._folder.file(name)).get("images", 0))
-            self.records[name] = Record(images, health_of(self.adapter.streams[name]))
+            self.records[name] = Record(images, health_fields(self.adapter.streams[name]))
         except Exception as error:  # Damage to a file's description can show as any error.
             if name in self.adapter.streams:
                 self.adapter.streams.drop(name)

@@ -39,7 +39,8 @@ def write_runs(outcomes: Sequence[Outcome], path: Path) -> Path:
         figures: list[float | None] = [None] * len(_FIGURES)
         if result := outcome.result:
             scores = result.scores
-            exact = [scores.pooled().images, scores.accuracy, scores.amca, scores.calibration_error, scores.forget_rate]
+            of_classifiers = (None, None) if scores.dense else (scores.amca, scores.calibration_error)
+            exact = [scores.pooled().images, scores.accuracy, *of_classifiers, scores.forget_rate]
             figures = [each and round(each, 4) for each in (*exact, result.step_ms, result.peak_memory_mb)]
         described = [job.stream, job.variant.label, job.run.name, job.run.seed, job.run.protocol, job.run.batch_size]
         rows.append([*described, *figures, job.folder.as_posix(), outcome.error])

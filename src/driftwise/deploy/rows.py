@@ -4,12 +4,13 @@ import math
 from dataclasses import asdict, fields
 from typing import Any
 
+from driftwise.core import Adapter
 from driftwise.core.health.monitor import Health
 from driftwise.core.named_streams import NamedStream
 from driftwise.errors import DriftwiseError
 
 
-def health_of(stream: NamedStream) -> dict[str, Any]:
+def health_fields(stream: Adapter | NamedStream) -> dict[str, Any]:
     """Every field of `Health`. All are None if the adapter measures none."""
     try:
         return plain(asdict(stream.health))
@@ -18,7 +19,7 @@ def health_of(stream: NamedStream) -> dict[str, Any]:
 
 
 def plain(value: Any) -> Any:
-    """Rounded as `predict` rounds, and with None for what is not finite."""
+    """Rounded, and with None for what is not finite."""
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
