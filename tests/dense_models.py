@@ -125,5 +125,17 @@ def build(kind):
         return MODELS[kind]().eval()
 
 
+def save_clip(folder):
+    """With a tokenizer of single letters."""
+    import transformers
+
+    letters = [*"abcdefghijklmnopqrstuvwxyz."]
+    words = ["<|startoftext|>", "!", *letters, *(f"{letter}</w>" for letter in letters)]
+    words += [f"unused{number}" for number in range(127 - len(words))] + ["<|endoftext|>"]
+    transformers.CLIPTokenizer(vocab={word: n for n, word in enumerate(words)}, merges=[]).save_pretrained(folder)
+    transformers.CLIPImageProcessor(size={"shortest_edge": 16}, crop_size=16).save_pretrained(folder)
+    build("clip").save_pretrained(folder)
+
+
 def pictures(count, height=16, width=16, seed=0):
     return torch.rand(count, 3, height, width, generator=torch.Generator().manual_seed(seed))

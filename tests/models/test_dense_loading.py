@@ -4,7 +4,7 @@ import pytest
 import torch
 import torchvision
 import transformers
-from dense_models import CLASSES, NAMES, build, pictures
+from dense_models import CLASSES, NAMES, build, pictures, save_clip
 from PIL import Image
 from safetensors.torch import save_file
 
@@ -55,14 +55,10 @@ def test_torchvision_takes_the_size_of_a_fine_tuned_head(tmp_path, name, task):
 
 
 def test_clip_becomes_a_classifier_of_the_named_classes(tmp_path):
-    letters = [*"abcdefghijklmnopqrstuvwxyz."]
-    words = ["<|startoftext|>", "!", *letters, *(f"{letter}</w>" for letter in letters)]
-    words += [f"unused{number}" for number in range(127 - len(words))] + ["<|endoftext|>"]
-    transformers.CLIPTokenizer(vocab={word: n for n, word in enumerate(words)}, merges=[]).save_pretrained(tmp_path)
-    build("clip").save_pretrained(tmp_path)
+    save_clip(tmp_path)
     with pytest.raises(DriftwiseError, match="--classes"):
         load_model(f"hf:{tmp_path}")
-    model = load_model(f"hf:{tmp_path}", classes=NAMES, preprocessing={"size": 16})
+    model = load_model(f"hf:{tmp_path}", classes=NAMES)
     texts = [f"a photo of a {name}." for name in NAMES]
     tokens = transformers.AutoTokenizer.from_pretrained(tmp_path)(texts, padding=True, return_tensors="pt")
     theirs = build("clip")(**tokens, pixel_values=pictures(2)).logits_per_image
