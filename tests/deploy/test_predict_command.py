@@ -11,6 +11,7 @@ from tiny import trained_net
 
 import driftwise
 from driftwise.cli import main
+from driftwise.deploy import label_file
 from driftwise.deploy import predict as labelling
 from driftwise.deploy.label_file import LabelFile
 
@@ -251,3 +252,13 @@ def test_a_multilabel_head_lists_every_class_present():
     expected = [(logits > 0).nonzero().flatten().tolist() for logits in trained_net()(dark_images()[:40])]
     assert [row["prediction"] for row in rows("out.jsonl")] == expected
     assert rows("out.jsonl")[0]["drift"] is None
+
+
+@pytest.mark.parametrize("out", ["out.csv", "out.jsonl"])
+def test_a_file_that_was_begun_with_fewer_columns_keeps_them(frames, monkeypatch, out):
+    monkeypatch.setattr(label_file, "HEALTH_COLUMNS", ())
+    assert predict(out, *TENT, "--state", "s") == 0
+    monkeypatch.setattr(label_file, "HEALTH_COLUMNS", ("status",))
+    write_frames(frames, range(40, 43))
+    assert predict(out, "--state", "s") == 0
+    assert [tuple(row) for row in rows(out)] == [label_file.COLUMNS] * 43

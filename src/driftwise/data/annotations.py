@@ -1,5 +1,6 @@
 """The ground truth of a whole image, a mask or boxes, and how its classes become a model's outputs."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -65,9 +66,10 @@ class Legend:
                     f"pass --ignore {number} if it marks unlabelled pixels."
                 )
             remedy = "Give the model's class names with --classes" if name else "Name the masks' with --mask-classes"
+            typed = shlex.quote(name) if name and name.isprintable() and "," not in name else number
             raise DriftwiseError(
                 f"{file} has the class {number if name is None else repr(name)}, which the model lacks: its classes "
-                f"are {self.model_classes}. {remedy}, or leave it unscored with --ignore {name or number}."
+                f"are {self.model_classes}. {remedy}, or leave it unscored with --ignore {typed}."
             )
         return np.array(table, dtype=np.int32)[places].reshape(numbers.shape)
 

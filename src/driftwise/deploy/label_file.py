@@ -9,14 +9,28 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
 from typing import IO, Any
 
+from driftwise.core.health.monitor import Health
 from driftwise.errors import DriftwiseError
 from driftwise.runs.spreadsheet import spreadsheet_cell, storable
 
-MONITORED = ("drift", "strength", "collapse", "rollbacks")
-COLUMNS = ("item", "seconds", "prediction", "class", "confidence", *MONITORED, "error")
+COLUMNS = (
+    "item",
+    "seconds",
+    "prediction",
+    "class",
+    "confidence",
+    "drift",
+    "strength",
+    "collapse",
+    "rollbacks",
+    "error",
+)
+"""Every file begins with these."""
+HEALTH_COLUMNS = tuple(field.name for field in fields(Health) if field.name not in (*COLUMNS, "rejected"))
 
 
 class LabelFile:
@@ -28,7 +42,7 @@ class LabelFile:
 
     def __init__(self, path: Path, *, replace: bool = False, more_columns: Sequence[str] = ()) -> None:
         self.path = path
-        self._columns = (*COLUMNS, *more_columns)
+        self._columns = (*COLUMNS, *HEALTH_COLUMNS, *more_columns)
         self._csv = path.suffix.lower() == ".csv"
         self._mode = "wb" if replace else "xb"
         self._digest = hashlib.sha256()
@@ -109,8 +123,11 @@ class LabelFile:
         if not row.strip():
             return []
         header = self._csv and not self._size
-        cells = dict(zip(self._columns, *csv.reader([row.decode()]), strict=True)) if self._csv else json.loads(row)
-        if tuple(cells.values() if header else cells) != self._columns:
+        (values,) = csv.reader([row.decode()]) if self._csv else [json.loads(row)]
+        if not self._size and tuple(values)[: len(COLUMNS)] == COLUMNS:
+            self._columns = tuple(values)  # A file that an earlier release began keeps its columns.
+        cells = dict(zip(self._columns, values, strict=True)) if self._csv else values
+        if tuple(values if header else cells) != self._columns:
             raise ValueError("other columns")
         return [] if header else [cells["item"]]
 
