@@ -1,13 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
+MKDOCS := NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs
 
-.PHONY: test demo gpu-check
+.PHONY: test docs serve-docs demo gpu-check
 
 test: .venv/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(MKDOCS) build --strict
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+
+docs: .venv/docs-installed
+	$(MKDOCS) build --strict
+
+serve-docs: .venv/docs-installed
+	$(MKDOCS) serve
 
 demo: .venv/demo-installed
 	$(BIN)/driftwise demo --overwrite
