@@ -76,7 +76,6 @@ def _note_other_weights(checkpoint: Checkpoint, wanted: Collection[str], prefix:
     """Training often saves the last weights and their moving average, and only the user knows which is better."""
     used = _bare(checkpoint.entry) + prefix
     if others := [each for each in _prefixes(map(_bare, checkpoint.tensors), wanted) if each != used]:
-        unused = _some([repr(each[:-1] or "the top level") for each in others])
         _note(
             f"{checkpoint.path} holds more than one set of weights. Using '{used[:-1] or 'the top level'}', not "
             f"{_some([repr(each[:-1] or 'the top level') for each in others])}. "
