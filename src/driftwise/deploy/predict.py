@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from driftwise.core import Adapter
-from driftwise.data import Unlabelled
+from driftwise.data import Data, Unlabelled
 from driftwise.data.reading import read_beside, read_source_images
 from driftwise.data.stream import check_batch_size
 from driftwise.data.text import name_key
@@ -174,24 +174,30 @@ def _label_file(file: LabelFile, images: Unlabelled, resumed: Adapter | None, ov
 
 
 def _create(model: Classifier, how: Adaptation) -> Adapter:
+    kind, options, _ = adapter_arguments(model, how)
+    return kind(model.module, monitor=how.monitor, guard=how.guard, fast=how.fast, **options)
+
+
+def adapter_arguments(model: Classifier, how: Adaptation) -> tuple[type[Adapter], dict[str, Any], Data | None]:
+    """The method, its settings and options for this model, and a classifier's source data as it was read."""
     kind = resolve(how.method or "auto")
     settings = _own_settings(kind, how.settings)
     kind.configure(**settings)
-    source = None
+    source = labelled = None
     if how.source and model.dense:
         source = read_source_images(how.source, how.source_domains).dataset(model.preprocessing)
     elif how.source:
         labelled = read_beside(how.source, how.columns, domains=how.source_domains)
         source = labelled.for_model(model.classes, model.num_classes).joined().dataset(model.preprocessing)
-    return kind(
-        model.module,
-        source=source,
-        normalization=(model.preprocessing.mean, model.preprocessing.std),
-        seed=how.seed or 0,
-        task=model.task if model.dense else None,
-        **{name: getattr(how, name) for name in ("features", "multilabel", "monitor", "guard", "fast")},
-        **settings,
-    )
+    options = {
+        "source": source,
+        "normalization": (model.preprocessing.mean, model.preprocessing.std),
+        "seed": how.seed or 0,
+        "task": model.task if model.dense else None,
+        "features": how.features,
+        "multilabel": how.multilabel,
+    }
+    return kind, options | settings, labelled
 
 
 def _resume(model: Classifier, how: Adaptation, state: Path) -> Adapter:

@@ -58,7 +58,7 @@ def window_of(summary: Summary) -> int:
 
 def accuracy_chart(summary: Summary) -> bytes:
     window = window_of(summary)
-    with _figure(1, 3.9) as (figure, (axes,)):
+    with figure_of(1, 3.9) as (figure, (axes,)):
         if summary.dense:
             _stretches(axes, summary, window)
         else:
@@ -66,14 +66,14 @@ def accuracy_chart(summary: Summary) -> bytes:
         axes.set_ylabel(f"{summary.metric_title} (%)")
         axes.set_ylim(max(axes.get_ylim()[0], -1), min(axes.get_ylim()[1], 101))
         mark_stream([axes], summary)
-        return _svg(figure)
+        return as_svg(figure)
 
 
 def monitor_chart(summary: Summary) -> bytes | None:
     monitored = [method for method in summary.methods if all(result.steps.health for result in method.results)]
     if not monitored:
         return None
-    with _figure(3, 5.6) as (figure, panels):
+    with figure_of(3, 5.6) as (figure, panels):
         for axes, name in zip(panels, ("drift", "strength", "collapse"), strict=True):
             # Drift belongs to the input, so one curve shows it.
             methods = monitored[:1] if name == "drift" else [each for each in monitored if each is not summary.frozen]
@@ -88,14 +88,14 @@ def monitor_chart(summary: Summary) -> bytes | None:
             height = np.full(len(rolled_back), 0.94 * panels[2].get_ylim()[1])
             panels[2].plot(rolled_back, height, "v", color=styles[method.name][0], markersize=5)
         mark_stream(panels, summary)
-        return _svg(figure)
+        return as_svg(figure)
 
 
 def epochs_chart(summary: Summary) -> bytes | None:
     epochs = np.arange(summary.frozen.results[0].run.epochs + 1)
     if len(epochs) < 3:
         return None
-    with _figure(2, 4.8) as (figure, (targets, source)):
+    with figure_of(2, 4.8) as (figure, (targets, source)):
         for method, (colour, line) in zip(summary.methods, line_styles(summary).values(), strict=True):
             by_seed = [[each.scores.pooled(epoch=epoch).accuracy for epoch in epochs[1:]] for each in method.results]
             style: dict[str, Any] = {"color": colour, "linestyle": line, "marker": "o" if len(epochs) < 40 else ""}
@@ -104,11 +104,11 @@ def epochs_chart(summary: Summary) -> bytes | None:
         targets.set_ylabel(f"Target {summary.metric} (%)")
         source.set(ylabel=f"Source {summary.metric} (%)", xlabel="Epoch")
         source.xaxis.set_major_locator(MaxNLocator(integer=True))
-        return _svg(figure)
+        return as_svg(figure)
 
 
 @contextmanager
-def _figure(rows: int, height: float) -> Iterator[tuple[Figure, list[Axes]]]:
+def figure_of(rows: int, height: float) -> Iterator[tuple[Figure, list[Axes]]]:
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         # The browser draws the text, with its own fonts.
         warnings.filterwarnings("ignore", "Glyph .* missing")
@@ -179,7 +179,7 @@ def shortened(name: str) -> str:
     return name if len(name) <= 24 else f"{name[:11]}…{name[-12:]}"
 
 
-def _svg(figure: Figure) -> bytes:
+def as_svg(figure: Figure) -> bytes:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="svg", metadata={"Date": None})
     return buffer.getvalue()

@@ -23,7 +23,7 @@ _PROTOCOLS = {
 }
 
 
-def render(summary: Summary, unfinished: Sequence[str] = ()) -> str:
+def templates() -> Environment:
     pages = Environment(
         loader=PackageLoader("driftwise.reports"),
         autoescape=True,
@@ -32,11 +32,16 @@ def render(summary: Summary, unfinished: Sequence[str] = ()) -> str:
         lstrip_blocks=True,
     )
     pages.filters |= {"gain": gain_text, "data_uri": _data_uri, "grouped": "{:,}".format, "colour": _colour}
+    return pages
+
+
+def render(summary: Summary, unfinished: Sequence[str] = ()) -> str:
     first = summary.frozen.results[0]
     notes = [note for method in summary.methods for result in method.results for note in result.info.get("notes", ())]
     if unfinished:
         notes.insert(0, f"Not finished, and so left out: {', '.join(unfinished)}. Repeat the command to go on.")
-    return pages.get_template("report.html").render(
+    page = templates().get_template("report.html")
+    return page.render(
         summary=summary,
         answer=answer(summary),
         recommendation=recommend(summary),

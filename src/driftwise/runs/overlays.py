@@ -1,6 +1,7 @@
 """A few images of a run with their masks or boxes drawn on them, for the report."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -57,28 +58,32 @@ class Overlays:
                 drawn = {"file": record.found[row]} | ({"truth": truth} if self._with_truth else {})
                 for name, what in drawn.items():
                     with atomic_write(self._folder / self.samples[key][name]) as temporary:
-                        self._drawn(picture, what, scale).save(temporary, "JPEG", quality=85, subsampling=0)
+                        overlay = with_overlay(picture, what, scale, self._classes)
+                        overlay.save(temporary, "JPEG", quality=85, subsampling=0)
 
-    def _drawn(self, picture: Image.Image, what: Any, scale: float) -> Image.Image:
-        if isinstance(what, Boxes):
-            sure = what.scores >= MIN_SCORE
-            return self._with_boxes(picture, what.boxes[sure].numpy() * scale, what.labels[sure].numpy())
-        if isinstance(what, Objects):
-            return self._with_boxes(picture, what.boxes[~what.crowd] * scale, what.labels[~what.crowd])
-        mask = np.asarray(Image.fromarray(np.asarray(what, np.int32)).resize(picture.size, Image.Resampling.NEAREST))
-        colours = np.where(mask[..., None] < 0, np.asarray(picture), class_colours(mask))
-        return Image.blend(picture, Image.fromarray(colours), _MASK_OPACITY)
 
-    def _with_boxes(self, picture: Image.Image, boxes: np.ndarray, labels: np.ndarray) -> Image.Image:
-        draw = ImageDraw.Draw(picture := picture.copy())
-        inside = np.sort(boxes.reshape(-1, 2, 2).clip(0, np.array(picture.size) - 1), 1).reshape(-1, 4)
-        for box, label in reversed(list(zip(inside.tolist(), labels.tolist(), strict=True))):
-            colour, name = (
-                tuple(class_colours(label).tolist()),
-                " ".join(self._classes.get(label, str(label)).split())[:20],
-            )
-            corner = (box[0] + 1, max(box[1] - 12, 0))
-            draw.rectangle(box, outline=colour, width=2)
-            draw.rectangle((box[0], corner[1], corner[0] + draw.textlength(name) + 1, corner[1] + 12), colour)
-            draw.text(corner, name, "black")
-        return picture
+def with_overlay(picture: Image.Image, what: Any, scale: float, classes: Mapping[int, str]) -> Image.Image:
+    """With a mask drawn on it, or boxes, whose coordinates are multiplied by `scale`."""
+    if isinstance(what, Boxes):
+        sure = what.scores >= MIN_SCORE
+        return _with_boxes(picture, what.boxes[sure].numpy() * scale, what.labels[sure].numpy(), classes)
+    if isinstance(what, Objects):
+        return _with_boxes(picture, what.boxes[~what.crowd] * scale, what.labels[~what.crowd], classes)
+    mask = np.asarray(Image.fromarray(np.asarray(what, np.int32)).resize(picture.size, Image.Resampling.NEAREST))
+    colours = np.where(mask[..., None] < 0, np.asarray(picture), class_colours(mask))
+    return Image.blend(picture, Image.fromarray(colours), _MASK_OPACITY)
+
+
+def _with_boxes(picture: Image.Image, boxes: np.ndarray, labels: np.ndarray, classes: Mapping[int, str]) -> Image.Image:
+    draw = ImageDraw.Draw(picture := picture.copy())
+    inside = np.sort(boxes.reshape(-1, 2, 2).clip(0, np.array(picture.size) - 1), 1).reshape(-1, 4)
+    for box, label in reversed(list(zip(inside.tolist(), labels.tolist(), strict=True))):
+        colour, name = (
+            tuple(class_colours(label).tolist()),
+            " ".join(classes.get(label, str(label)).split())[:20],
+        )
+        corner = (box[0] + 1, max(box[1] - 12, 0))
+        draw.rectangle(box, outline=colour, width=2)
+        draw.rectangle((box[0], corner[1], corner[0] + draw.textlength(name) + 1, corner[1] + 12), colour)
+        draw.text(corner, name, "black")
+    return picture
