@@ -79,6 +79,11 @@ def test_class_names_read_the_same_however_they_were_saved(tmp_path, name, text)
     assert read_class_names(tmp_path / name) == read_class_names("cat, sea lion,747") == ("cat", "sea lion", "747")
 
 
+@pytest.mark.parametrize("typed", ["caf\xe9,sea\xa0lion", "cafe\u0301, sea  lion", "caf\xe9,\u3000sea\tlion"])
+def test_typed_names_are_spelled_as_those_in_a_file_are(typed):
+    assert read_class_names(typed) == ("café", "sea lion")
+
+
 def test_imagenets_usual_list_keeps_ids_and_synonyms(tmp_path):
     (tmp_path / "words.txt").write_text("n01440764 tench, Tinca tinca\nn01443537 goldfish\n")
     assert read_class_names(tmp_path / "words.txt") == ("n01440764, tench, Tinca tinca", "n01443537, goldfish")

@@ -35,7 +35,7 @@ def read_class_names(given: str | os.PathLike[str] | Sequence[str]) -> tuple[str
     if not isinstance(given, str | os.PathLike):
         return tuple(given)
     if (file := class_file(os.fspath(given))) is None:
-        return tuple(split_names(str(given)))
+        return tuple(map(tidy, split_names(str(given))))
     path, column = file
     text = read_text(path)
     if path.suffix.lower() in (".yaml", ".yml", ".xml", ".pbtxt"):
