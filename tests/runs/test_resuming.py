@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -9,6 +10,7 @@ from small_runs import small_run, write_data
 
 from driftwise.errors import DriftwiseError
 from driftwise.runs import execute as executing
+from driftwise.runs.compare import compare
 from driftwise.runs.execute import execute, locked
 
 
@@ -65,6 +67,23 @@ def test_a_run_does_not_go_on_with_other_settings_or_images(files, tmp_path):
     np.savez(files / "stream" / "dark.npz", images=arrays["images"] // 2, labels=arrays["labels"])
     with pytest.raises(DriftwiseError, match="the images, their labels or their order differ"):
         execute(run, tmp_path / "out")
+
+
+def test_a_run_goes_on_from_another_working_directory_but_not_with_a_copy_of_its_data(files, tmp_path, monkeypatch):
+    shutil.copytree(files, tmp_path / "copy")
+    monkeypatch.chdir(files)
+    execute_until(small_run(Path()), tmp_path / "out/runs/source-seed0", 20)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(DriftwiseError, match=r"data\.path was 'stream' and is now"):
+        execute(small_run(Path("copy")), "out/runs/source-seed0")
+    assert execute_until(small_run(Path("data")), "out/runs/source-seed0", 30) == 30
+
+
+def test_a_method_is_added_from_another_working_directory(files, tmp_path, monkeypatch):
+    monkeypatch.chdir(files)
+    compare([small_run(Path())], tmp_path / "out")
+    monkeypatch.chdir(files / "stream")
+    assert len(compare([small_run(Path(".."), "bn1", seed=1)], tmp_path / "out", add=True)) == 3
 
 
 def test_two_runs_cannot_share_a_folder(files, tmp_path):

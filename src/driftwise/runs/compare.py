@@ -154,7 +154,7 @@ def _kept(out: Path, setups: dict[str, Setup], add: bool) -> dict[str, Any]:
 def _stream_of(identity: dict[str, Any]) -> dict[str, Any]:
     """What all runs of one folder share."""
     run = replace(Run.from_dict(identity["run"]).frozen(), seed=0)
-    return {"run": run.to_dict(), "inputs": {"weights_hash": identity["inputs"]["weights_hash"]}}
+    return identity | {"run": run.to_dict(), "inputs": {"weights_hash": identity["inputs"]["weights_hash"]}}
 
 
 def _delete(out: Path, setups: dict[str, Setup]) -> None:

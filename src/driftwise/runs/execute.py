@@ -63,9 +63,10 @@ def execute(
 def difference(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> str | None:
     """In words, the first thing that sets two runs' identities apart. A run may move to another device."""
     old, new = (_flat(identity) for identity in (stored, wanted))
+    began_in = stored.get("directory", "")  # Earlier releases did not store it.
     for name in [*new, *old]:
         same = old.get(name) == new.get(name) or name == "device"
-        if not same and not (name in _PATHS and _same_files(old.get(name), new.get(name))):
+        if not same and not (name in _PATHS and _same_files(old.get(name), new.get(name), began_in)):
             return _INPUT_NAMES.get(name, f"{name} was {old.get(name)!r} and is now {new.get(name)!r}")
     return None
 
@@ -100,19 +101,24 @@ def _leaves(values: Mapping[str, Any], above: str = "") -> Iterator[tuple[str, A
             yield above + name, value
 
 
-def _same_files(old: object, new: object) -> bool:
+def _same_files(old: object, new: object, began_in: str) -> bool:
     """Whether two values differ only in how they spell paths, as `./net.py:build` and `net.py:build` do."""
     if not (isinstance(old, str) and isinstance(new, str)):
         return False
-    before, now = ([_resolved(part) for part in text.split(",")] for text in (old, new))  # An order has several steps.
-    return before == now or _resolved(old) == _resolved(new)
+    now = [_resolved(part) for part in new.split(",")]  # An order has several steps.
+    return any(
+        now == [_resolved(part, base) for part in old.split(",")] or _resolved(old, base) == _resolved(new)
+        for base in ("", began_in)
+    )
 
 
-def _resolved(text: str) -> str:
-    prefix = next((prefix for prefix in ("hf:", "file:") if text.startswith(prefix)), "")
+def _resolved(text: str, base: str = "") -> str:
+    prefix = next((prefix for prefix in ("hf:", "timm:local-dir:", "file:") if text.startswith(prefix)), "")
     whole = os.path.expanduser(text.removeprefix(prefix))  # noqa: PTH111
-    path = next((path for path in (whole, whole.rpartition(":")[0]) if os.path.exists(path)), None)  # noqa: PTH110
-    return text if path is None else prefix + os.path.realpath(path) + whole.removeprefix(path)
+    for path in filter(None, (whole, whole.rpartition(":")[0])):
+        if os.path.exists(found := Path(base, path)):  # noqa: PTH110
+            return prefix + os.path.realpath(found) + whole.removeprefix(path)
+    return text
 
 
 def _stream(setup: Setup, folder: Path, journal: Journal, progress: Progress | None) -> None:

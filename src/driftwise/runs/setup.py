@@ -64,7 +64,9 @@ class Setup:
             "preprocessing": asdict(self.preprocessing),
             "settings": asdict(self.method.configure(**self.run.settings)),
         }
-        return json.loads(json.dumps({"run": self.run.to_dict(), "inputs": inputs}, default=str))
+        # Relative paths in the description start from `directory`.
+        identity = {"run": self.run.to_dict(), "inputs": inputs, "directory": Path.cwd()}
+        return json.loads(json.dumps(identity, default=str))
 
     def adapter(self) -> Adapter:
         # The monitor takes its reference from source data too, even for a method that uses none.
