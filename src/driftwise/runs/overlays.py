@@ -22,6 +22,7 @@ _PER_DOMAIN = 2
 _MOST_DOMAINS = 12
 _LONGER_SIDE = 400
 _MASK_OPACITY = 0.55
+_LUMA = (0.299, 0.587, 0.114)
 
 
 class Overlays:
@@ -85,5 +86,5 @@ def _with_boxes(picture: Image.Image, boxes: np.ndarray, labels: np.ndarray, cla
         corner = (box[0] + 1, max(box[1] - 12, 0))
         draw.rectangle(box, outline=colour, width=2)
         draw.rectangle((box[0], corner[1], corner[0] + draw.textlength(name) + 1, corner[1] + 12), colour)
-        draw.text(corner, name, "black")
+        draw.text(corner, name, "black" if np.dot(colour, _LUMA) > 128 else "white")
     return picture
