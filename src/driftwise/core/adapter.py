@@ -15,7 +15,7 @@ from driftwise.core import settings as base
 from driftwise.core.execution import Executor, has_bfloat16
 from driftwise.core.execution.context import Lock, own_draws
 from driftwise.core.health.guard import Guard
-from driftwise.core.health.monitor import Health, Monitor
+from driftwise.core.health.monitor import Health, Monitor, Status
 from driftwise.core.input.feeding import feed
 from driftwise.core.input.intake import Intake, Normalization
 from driftwise.core.input.notices import Notices
@@ -59,6 +59,10 @@ class Adapter(nn.Module):
     handles_multilabel: ClassVar[bool] = False
     dense_tasks: ClassVar[tuple[str, ...]] = ()
     """Which of "segmentation" and "detection" the method can do. A model of another dense task is refused."""
+    audits_itself: ClassVar[bool] = False
+    """Whether the method compares its answers with the frozen model's, and so feeds the monitor and needs no guard."""
+    features: Tensor | None = None
+    """Those behind the latest step's answers, if the method reads them."""
     shares_weights: ClassVar[bool] = False
     """A promise to write only to weights that came from `trainable` or `follow`, so that the rest can be held once.
     It is not inherited, since a subclass may write to any."""
@@ -97,6 +101,10 @@ class Adapter(nn.Module):
     def export_notes(self) -> list[str]:
         """What an exported model cannot carry over, besides going on adapting."""
         return []
+
+    def status(self) -> Status | None:
+        """What a method that `audits_itself` is doing. For the others, the monitor tells."""
+        return None
 
     @property
     def uses_batch_statistics(self) -> bool:
@@ -270,7 +278,7 @@ class Adapter(nn.Module):
         if self.monitor is None:
             raise DriftwiseError("This adapter is not monitored. Make it with monitor=True or guard=True.")
         with self._exclusive():
-            return self.monitor.health(int(self.intake.rejected))
+            return self.monitor.health(int(self.intake.rejected), self.status(), self.guard is not None)
 
     def train(self, mode: bool = True) -> Self:
         """An adapter has one mode, whatever an enclosing module is switched to."""

@@ -96,6 +96,10 @@ class Detection(Task):
         best = logits.softmax(-1)[..., :-1].amax(-1)
         return best.topk(min(_BOXES_IN_CONFIDENCE, best.shape[1])).values.mean(1)
 
+    def margins(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Most boxes are clearly of no object, and the more so the less a detector sees. So only the best count."""
+        return (confidence := self.confidence(logits)), confidence
+
     def disagreement(self, a: Tensor, b: Tensor) -> Tensor:
         """How much the number of objects of each class differs. Boxes come in no fixed order, so none are paired."""
         # Squared, so that thousands of faint boxes do not outweigh a few real ones.

@@ -83,6 +83,18 @@ class Task:
         entropy = -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1)
         return 1 - entropy.reshape(len(logits), -1).mean(1) / math.log(logits.shape[-1])
 
+    def margins(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Two scores (images,) of how clear the answers are, which compare two versions of a model without labels.
+
+        The first is the gap between the two highest logits. The second is that gap in standard deviations of the
+        logits, which a version cannot raise just by scaling them.
+        """
+        top = logits.topk(2).values
+        gap = top[..., 0] - top[..., 1]
+        # Of two logits, the gap is all the spread that there is.
+        relative = gap / logits.std(-1).clamp(min=1e-6) if logits.shape[-1] > 2 else gap
+        return gap.reshape(gap.shape[0], -1).mean(1), relative.reshape(gap.shape[0], -1).mean(1)
+
     def disagreement(self, a: Tensor, b: Tensor) -> Tensor:
         """(images,): the share of probability that lies elsewhere in one set of logits than in the other, 0 to 1."""
         return 0.5 * (a.softmax(-1) - b.softmax(-1)).abs().sum(-1).reshape(len(a), -1).mean(1)

@@ -1,18 +1,17 @@
-"""Keeping an adapter's last healthy state, and going back to it."""
+"""Stepping in when a method does harm: going back to its last healthy state, and answering as the frozen model."""
 
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from driftwise.core.health.monitor import WINDOW, Monitor
+from driftwise.core.health.monitor import COLLAPSED_ABOVE, WINDOW, Monitor
 from driftwise.core.state import Scope, State, Stored, snapshot
 
 if TYPE_CHECKING:
     from driftwise.core.adapter import Adapter
 
 HEALTHY_BELOW = 0.05
-COLLAPSED_ABOVE = 0.25
 # The adapter's own bookkeeping, which a rollback must not undo.
 _BOOKKEEPING = ("intake.", "monitor.", "guard.")
 
@@ -31,7 +30,9 @@ class Guard(nn.Module):
             # No window needs to fill to see that this state is lost, and the caller still gets an answer.
             self._roll_back(adapter, monitor)
             logits = adapter.step(x).detach()
-        monitor.observe(x, logits)
+        if adapter.audits_itself:
+            return logits
+        frozen = monitor.observe(adapter.task, x, logits)
         if monitor.collapse > COLLAPSED_ABOVE:
             self._roll_back(adapter, monitor)
         elif monitor.collapse >= HEALTHY_BELOW:
@@ -40,7 +41,7 @@ class Guard(nn.Module):
             # A state is kept once a whole window of images has been healthy.
             self.healthy_images.zero_()
             self.healthy = snapshot(_learnt(adapter._layout.tensors(Scope.STREAM)))
-        return logits
+        return frozen if monitor.harm.found else logits
 
     def _roll_back(self, adapter: "Adapter", monitor: Monitor) -> None:
         adapter._layout.restore(self.healthy or _learnt(adapter._initial))

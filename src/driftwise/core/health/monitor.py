@@ -1,21 +1,32 @@
 """Watching an adapter without labels."""
 
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
+from driftwise.core.health.blackout import Blackout
+from driftwise.core.health.harm import Harm
 from driftwise.core.learning.losses import per_image
 from driftwise.core.model.layers import is_batch_norm, is_norm
 from driftwise.core.model.network import Network
 from driftwise.core.model.normalization import moments, symmetric_kl
 from driftwise.core.state import Buffers, Stored
+from driftwise.tasks import Task
 
 WINDOW = 200
 """Every value is an average over about this many of the latest images."""
 _WATCHED_LAYERS = 4
+# Below this `strength`, a method hardly changes an answer.
+_STEADY_BELOW = 0.02
+COLLAPSED_ABOVE = 0.25
+
+Status = Literal["steady", "adapting", "holding back", "doing harm", "input unusable"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +43,12 @@ class Health:
     """Images left out so far for NaN or infinite values."""
     rollbacks: int
     """Times that the guard has gone back to a healthy state."""
+    status: Status = "steady"
+    """steady: there is nothing to correct. adapting: a correction is in use. holding back: one was found not to help,
+    so the answers are the frozen model's. doing harm: the method seems worse than the frozen model, and no guard stops
+    it. input unusable: the latest frames were blank, stuck, not finite or plain noise."""
+    estimated_accuracy: float | None = None
+    """Of the adapter's answers, in %. None without source data."""
 
 
 class Monitor(nn.Module):
@@ -41,7 +58,9 @@ class Monitor(nn.Module):
     one class. It is judged by disagreement with the untrained weights, which see the same images.
     """
 
-    stored = Stored("untrained", "averages", "referenced", "rollbacks", "reference", "recent")
+    stored = Stored(
+        "untrained", "averages", "referenced", "rollbacks", "reference", "recent", "harm", "blackout", "unusable"
+    )
 
     def __init__(self, predictor: Network, trains: bool, model: nn.Module) -> None:
         super().__init__()
@@ -57,6 +76,8 @@ class Monitor(nn.Module):
         self.rollbacks = nn.Buffer(torch.tensor(0))
         self.reference = Buffers([])
         self.recent = Buffers([])
+        self.harm, self.blackout = Harm(), Blackout()
+        self.unusable = nn.Buffer(torch.tensor(False))
 
     @torch.no_grad()
     def allocate(self, example: Tensor) -> None:
@@ -85,47 +106,77 @@ class Monitor(nn.Module):
         for reference, pair in zip(self.reference, seen, strict=True):
             reference.lerp_(pair, count / int(self.referenced))
 
-    def _frozen_pass(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """The frozen model's logits, and the first two moments of the input and of each watched layer's input."""
-        seen: dict[nn.Module | None, Tensor] = {}
+    @contextmanager
+    def watching(self, network: Network, x: Tensor) -> Iterator[list[Tensor]]:
+        """Around a frozen pass over `x`. The list then has the first two moments of each watched layer's input."""
+        seen: dict[str, Tensor] = {}
 
-        def note(layer: nn.Module | None, inputs: tuple[Tensor, ...]) -> None:
+        def note(name: str, layer: nn.Module | None, inputs: tuple[Tensor, ...]) -> None:
             value = inputs[0]
             if isinstance(layer, nn.LayerNorm) and value.shape[-1:] == layer.normalized_shape:
                 value = value.reshape(-1, value.shape[-1])
             mean, var = moments(value)
-            seen.setdefault(layer, torch.stack([mean, var + mean.square()]))
+            seen.setdefault(name, torch.stack([mean, var + mean.square()]))
 
+        found: list[Tensor] = []
         with ExitStack() as hooks:
             for name in self._watched:
-                hooks.enter_context(self.untrained.model.get_submodule(name).register_forward_pre_hook(note))
-            logits = self.untrained(x, "stored")
+                hooks.enter_context(network.model.get_submodule(name).register_forward_pre_hook(partial(note, name)))
+            yield found
         if not seen:
-            note(None, (x,))
-        return logits, list(seen.values())
+            note("input", None, (x,))
+        found += seen.values()
+
+    def _frozen_pass(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+        with self.watching(self.untrained, x) as seen:
+            logits = self.untrained(x, "stored")
+        return logits, seen
+
+    @property
+    def has_reference(self) -> bool:
+        return int(self.referenced) >= WINDOW
 
     @torch.no_grad()
-    def observe(self, x: Tensor, logits: Tensor) -> None:
+    def observe(self, task: Task, x: Tensor, logits: Tensor) -> Tensor:
+        """Compare the adapter's logits with those of a frozen pass, which are returned."""
         # Reading a value waits for the device, so the step's own work is not counted here.
-        unreferenced, start = int(self.referenced) < WINDOW, time.perf_counter()
+        referenced, start = self.has_reference, time.perf_counter()
         frozen, seen = self._frozen_pass(x)
-        if unreferenced:
+        if not referenced:
             # With neither source data nor stored statistics, drift is measured from the stream's start.
             self._add_to_reference(seen, len(x))
-        moved = 0.5 * (logits.softmax(-1) - frozen.softmax(-1)).abs().sum(-1).nan_to_num(2.0)
-        untrained = self.untrained(x) if self.trains else logits
-        confidence, expected = untrained.softmax(-1).nan_to_num(1.0).max(-1)
+        self.compare(
+            task, logits, frozen, seen, 1 - (1 - 2 / WINDOW) ** len(x), self.untrained(x) if self.trains else None
+        )
+        self.harm.observe(task, logits, frozen)
+        self.averages.tolist()
+        self.seconds += time.perf_counter() - start
+        return frozen
+
+    def compare(
+        self,
+        task: Task,
+        logits: Tensor,
+        frozen: Tensor,
+        seen: Sequence[Tensor],
+        rate: Tensor | float,
+        untrained: Tensor | None = None,
+    ) -> None:
+        """Take in one batch with the share `rate`. A method that makes frozen passes of its own calls this itself."""
+        confidence, expected = (logits if untrained is None else untrained).softmax(-1).nan_to_num(1.0).max(-1)
         answer = logits.argmax(-1)
         overturned = ((answer != expected) & (answer != frozen.argmax(-1))) | ~logits.isfinite().all(-1)
         # Useful training overturns doubtful answers; the power leaves those out without a model-specific threshold.
         weight = confidence**8
-        now = [per_image(values).mean() for values in (moved, weight * overturned, weight, torch.ones_like(weight))]
-        rate = 1 - (1 - 2 / WINDOW) ** len(x)
-        self.averages.lerp_(torch.stack(now).to(self.averages.dtype), rate)
+        moved = task.disagreement(logits, frozen).nan_to_num(1.0)
+        now = [
+            moved.mean(),
+            *(per_image(values).mean() for values in (weight * overturned, weight)),
+            moved.new_ones(()),
+        ]
+        self.averages.lerp_(torch.stack(now).to(self.averages.dtype), torch.as_tensor(rate).to(self.averages))
         for recent, pair in zip(self.recent, seen, strict=True):
-            recent.lerp_(pair, rate)
-        self.averages.tolist()
-        self.seconds += time.perf_counter() - start
+            recent.lerp_(pair, torch.as_tensor(rate).to(recent))
 
     @property
     def collapse(self) -> float:
@@ -137,7 +188,7 @@ class Monitor(nn.Module):
         self.rollbacks.add_(1)
         self.averages[1] = 0
 
-    def health(self, rejected: int) -> Health:
+    def health(self, rejected: int, own_status: Status | None, guarded: bool) -> Health:
         moved, _, _, filled = self.averages.tolist()
         distances = [
             float(symmetric_kl(*_gaussian(recent / filled), *_gaussian(reference), eps=1e-5))
@@ -145,7 +196,16 @@ class Monitor(nn.Module):
             if filled
         ]
         drift = max(sum(distances) / len(distances), 0.0) if distances else 0.0
-        return Health(drift, moved / filled if filled else 0.0, self.collapse, rejected, int(self.rollbacks))
+        strength = moved / filled if filled else 0.0
+        status = "input unusable" if self.unusable else own_status or self._status(strength, guarded)
+        return Health(drift, strength, self.collapse, rejected, int(self.rollbacks), status)
+
+    def _status(self, strength: float, guarded: bool) -> Status:
+        if self.harm.found:
+            return "holding back" if guarded else "doing harm"
+        if self.collapse > COLLAPSED_ABOVE:
+            return "doing harm"
+        return "steady" if strength < _STEADY_BELOW else "adapting"
 
 
 def _gaussian(pair: Tensor) -> tuple[Tensor, Tensor]:

@@ -38,6 +38,8 @@ def feed(adapter: "Adapter", batch: Any, stream: str | Sequence[str] | None) -> 
             if good:
                 answer = _answer(adapter, x[good], frames, good)
                 answers |= {row: task.take(answer, [index], len(good)) for index, row in enumerate(good)}
+            elif adapter.monitor is not None:
+                adapter.monitor.unusable.fill_(True)
             adapter.intake.rejected.add_(len(rows) - len(good))
     if bad := (~frames.finite).nonzero()[0].tolist():
         outcome = "they have no boxes" if task.listed else "their logits are NaN"
@@ -112,6 +114,10 @@ def _step(adapter: "Adapter", x: Tensor, frames: Frames, rows: list[int]) -> Ten
     monitor, guard = adapter.monitor, adapter.guard
     unused = adapter.intake.shows_nothing_new(frames, rows)
     adapter._notices.note_use(not unused)
+    if monitor is not None:
+        is_noise = not adapter.audits_itself and bool(monitor.blackout(x).all())
+        monitor.unusable.fill_(unused or is_noise)
+        unused = unused or (is_noise and guard is not None)
     if unused:
         # Hours of a black or stuck camera would otherwise be learnt as the new domain.
         before = _stream_state(adapter)
@@ -121,8 +127,8 @@ def _step(adapter: "Adapter", x: Tensor, frames: Frames, rows: list[int]) -> Ten
         logits = guard.step(adapter, monitor, x)
     else:
         logits = adapter.step(x).detach()
-        if monitor is not None:
-            monitor.observe(x, logits)
+        if monitor is not None and not adapter.audits_itself:
+            monitor.observe(adapter.task, x, logits)
     adapter._note_size(x)
     adapter.intake.last_frame.fill_(int(frames.checksums[rows[-1]]))
     return logits

@@ -36,6 +36,14 @@ class Running:
     """Set during a step, if the output holds more than its logits."""
 
 
+def pooled_features(values: Tensor, images: int) -> Tensor:
+    """A head's input as (images, width): the mean over its tokens or pixels, and over the frames of a clip."""
+    if values.ndim > 2:
+        values = values.mean(1) if values.ndim == 3 else values.flatten(2).mean(2)
+    rows = values.shape[0]
+    return values.unflatten(0, (images, -1)).mean(1) if rows > images and rows % images == 0 else values
+
+
 class Network(nn.Module):
     """A frozen copy of `model` in eval mode, whose BatchNorm layers normalise as `statistics` says.
 
@@ -150,7 +158,7 @@ class Network(nn.Module):
 
     def output(self, x: Tensor, mode: Mode = "observe", mask: Tensor | None = None, views: int = 1) -> Any:
         """Whatever the model returns."""
-        self.call.mode, self.call.mask, self.call.views, self.call.images = mode, mask, views, len(x)
+        self.call.mode, self.call.mask, self.call.views, self.call.images = mode, mask, views, x.shape[0]
         running = self.running
         stale = [cache for cache in running.caches if self.writes_to(cache.module)]
         for cache in stale:
@@ -182,12 +190,7 @@ class Network(nn.Module):
             logits = self(x, mode)
         if not seen:
             raise DriftwiseError("The layer that gives features did not run. Name the head with features='name'.")
-        features = seen[0].to(x.dtype)
-        if features.ndim > 2:
-            features = features.mean(1) if features.ndim == 3 else features.flatten(2).mean(2)
-        if len(features) > len(x) and len(features) % len(x) == 0:  # a row for each frame of a clip
-            features = features.unflatten(0, (len(x), -1)).mean(1)
-        return features, logits
+        return pooled_features(seen[0].to(x.dtype), len(x)), logits
 
     def feature_layers(self) -> list[nn.Module]:
         name = self.running.features

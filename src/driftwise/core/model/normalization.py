@@ -36,7 +36,7 @@ class Call:
         Models fold a clip's frames, or an image's windows or crops, into the batch. They come back as a dimension
         after the channels. An image's rows are taken to be neighbours, as `flatten` and `reshape` leave them.
         """
-        if len(x) == self.images:
+        if x.shape[0] == self.images:
             return x
         return x.unflatten(0, (self.images, -1)).transpose(1, 2) if len(x) and len(x) % self.images == 0 else None
 

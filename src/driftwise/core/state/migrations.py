@@ -3,21 +3,96 @@
 A migration works on stored names alone, never on the code's, so it stays right however the code changes.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from driftwise.core.state.tensors import State
 
 Header = dict[str, Any]
 Groups = dict[str, State]
+# For this many images, an `auto` of format 1 learns from each and audits none, and so goes on exactly as it did.
+_GRACE_IMAGES = 50
 
 
-def _add_streams(header: Header, groups: Groups) -> None:
-    """Format 2 has named streams beside the unnamed one."""
+def _to_format_2(header: Header, groups: Groups) -> None:
+    """Format 2 has named streams beside the unnamed one, a monitor that sees harm, and an `auto` that audits itself."""
     header |= {"whole": True, "streams": [], "stream_limit": 1000}
+    for state in groups.values():
+        if "monitor.averages" in state:
+            state |= {
+                "monitor.harm.averages": torch.zeros(4),
+                "monitor.harm.chance": torch.zeros(()),
+                "monitor.harm.found": torch.tensor(False),
+                "monitor.blackout.has_seen_pictures": torch.zeros(()),
+                "monitor.unusable": torch.tensor(False),
+            }
+        _join_aligned_layers(state)
+        if "window.surprise_chance" in state and "mix.sameness" in state:
+            _add_audit(state)
 
 
-MIGRATIONS: list[Callable[[Header, Groups], None]] = [_add_streams]
+def _join_aligned_layers(state: State) -> None:
+    """`auto` kept tensors for each layer. They now lie end to end, BatchNorm layers first."""
+    found = [
+        match for name in state if (match := re.fullmatch(r"(network.norms|outputs)\.(\d+)\.alignment.floor", name))
+    ]
+    layers = [f"{kind}.{number}" for kind, number in sorted((match[1], int(match[2])) for match in found)]
+    if not layers:
+        return
+
+    def taken(name: str) -> list[torch.Tensor]:
+        return [state.pop(f"{layer}.alignment.{name}") for layer in layers]
+
+    for name in ("pooled_mean", "pooled_var", "source_mean", "source_std"):
+        state[f"alignment.{name}"] = torch.cat(taken(name))
+    for old, name in (("spreads", "spreads"), ("distance", "distances"), ("floor", "floors")):
+        state[f"alignment.{name}"] = torch.stack(taken(old))
+    state["alignment.undone"] = torch.cat([part.view(2, -1) for part in taken("undone")], 1)
+    tables = taken("class_differences")
+    classes = max(map(len, tables))
+    # A layer that could not be calibrated had no rows.
+    tables = [table if len(table) else table.new_zeros(classes, table.shape[1]) for table in tables]
+    state["alignment.class_differences"] = torch.cat([table.unflatten(1, (2, -1)) for table in tables], 2)
+    for layer in layers:
+        # These follow from `undone`.
+        state.pop(f"{layer}.mean", None)
+        state.pop(f"{layer}.var", None)
+
+
+def _add_audit(state: State) -> None:
+    """The whole correction was in use, so it starts with a clear lead. There are no source features to vote with."""
+    length, chance = state["window.length"], state["window.chance"]
+    zeros = length.new_zeros
+    lead = zeros(4, 2)
+    lead[3] = 1
+    state |= {
+        "blackout.has_seen_pictures": zeros(()),
+        "window.foreign_run": zeros(()),
+        "learnt.length": length.clone(),
+        "learnt.chance": chance.clone(),
+        "learnt.credit": zeros(()) + _GRACE_IMAGES,
+        "audit.sample.length": zeros(()) + 100,
+        "audit.sample.chance": zeros(()) + 0.01,
+        "audit.sample.credit": zeros(()) - _GRACE_IMAGES,
+        "audit.lead": lead,
+        "audit.squared_lead": lead.clone(),
+        "audit.choice": zeros(()) + 3,
+        "audit.source.centre": zeros(0),
+        "audit.source.directions": zeros(0, 0),
+        "audit.source.labels": zeros(0).long(),
+        "class_means.classes": zeros(0).long(),
+        "class_means.weight": zeros(()),
+    }
+    state |= {f"class_means.{name}": zeros(0) for name in ("centre", "counts")}
+    state |= {f"class_means.{name}": zeros(0, 0) for name in ("whitening", "source_means", "sums")}
+    if "memory.trust" in state:
+        state |= {f"memory.{name}": torch.zeros_like(state["memory.trust"]) for name in ("margin", "source_margin")}
+
+
+MIGRATIONS: list[Callable[[Header, Groups], None]] = [_to_format_2]
 """The first turns format 1 into format 2, and so on."""
 
 

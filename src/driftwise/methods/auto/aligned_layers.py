@@ -1,5 +1,8 @@
 """Undoing a shift in each kind of normalisation layer."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -8,22 +11,55 @@ from torch import Tensor, nn
 from driftwise.core import Statistics
 from driftwise.core.model.layers import is_batch_norm, is_norm
 from driftwise.core.model.normalization import Call, per_channel
-from driftwise.methods.auto.alignment import Alignment, Pass, Shift
+
+LayerStatistics = Callable[[int, Tensor], tuple[Tensor, Tensor]]
+"""From a layer's number and its values (rows, channels, ...) to the mean and variance to normalise them with."""
+
+
+@dataclass
+class Pass:
+    """What the layers share: their stored statistics, and whom to ask for others during a forward pass."""
+
+    stored: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    statistics: LayerStatistics | None = None
+
+    def enrol(self, mean: Tensor, var: Tensor) -> int:
+        self.stored.append((mean, var))
+        return len(self.stored) - 1
+
+    @contextmanager
+    def using(self, statistics: LayerStatistics | None) -> Iterator[None]:
+        self.statistics = statistics
+        try:
+            yield
+        finally:
+            self.statistics = None
 
 
 class AlignedBatchNorm(Statistics):
-    """Moves the stored statistics as the input's have moved from the source's, which is not to replace them."""
+    """Its own `mean` and `var` are filled only for an export, and are no part of the state."""
 
-    def __init__(self, layer: nn.Module, call: Call, shared: Pass, calibrated: bool) -> None:
+    def __init__(self, layer: nn.Module, call: Call, shared: Pass) -> None:
         super().__init__(layer, call)
-        self.alignment = Alignment(self.mean, self.var, shared, calibrated)
+        self.mean, self.var = nn.Buffer(self.mean, persistent=False), nn.Buffer(self.var, persistent=False)
+        self.shared, self.index = shared, shared.enrol(self.mean, self.var)
 
     def adapt(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-        offset, log_scale = self.alignment.observe(x)
-        mean, var = self.layer.running_mean, self.layer.running_var
-        self.mean.copy_(offset.add_(mean).addcmul_(log_scale.expm1(), mean - self.alignment.source_mean))
-        self.var.copy_(log_scale.exp().square_().mul_(var))
-        return self.normalize(x, self.mean, self.var, weight, bias)
+        ask, layer = self.shared.statistics, self.layer
+        mean, var = ask(self.index, x) if ask else (layer.running_mean, layer.running_var)
+        if mean.ndim == 1:
+            return self.normalize(x, mean, var, weight, bias)
+        scale = (var + self.eps).rsqrt() * (1 if weight is None else weight)
+        return _scaled(x, scale, (0 if bias is None else bias) - mean * scale)
+
+
+def _scaled(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    """`x` (rows, channels, ...) with a scale and a shift for each channel, or for each image and channel."""
+    if scale.ndim == 1:
+        return torch.addcmul(per_channel(shift, x), x, per_channel(scale, x)).to(x.dtype)
+    size = (len(scale), 1, -1, *[1] * (x.ndim - 2))
+    by_image = x.unflatten(0, (len(scale), -1))
+    return torch.addcmul(shift.view(size), by_image, scale.view(size)).flatten(0, 1).to(x.dtype)
 
 
 def has_scale_and_shift(layer: nn.Module) -> bool:
@@ -33,11 +69,11 @@ def has_scale_and_shift(layer: nn.Module) -> bool:
 
 
 class AlignedOutput(nn.Module):
-    """Corrects each channel of the output of a layer that stores no statistics."""
+    """Corrects the output of a layer that stores no statistics, as a BatchNorm after it with mean 0 and variance 1."""
 
     def __init__(self, name: str, layer: Any, call: Call, shared: Pass) -> None:
         super().__init__()
-        self.name, self.call = name, call
+        self.name, self.call, self.width = name, call, len(layer.bias)
         # timm's fused layers pass through `drop` between normalising and activating.
         fused = hasattr(layer, "act") and hasattr(layer, "drop")
         self.patched = f"{name}.drop" if fused else name
@@ -47,26 +83,20 @@ class AlignedOutput(nn.Module):
         self.channels_first = (
             "LayerNorm" not in kind or "2d" in kind or getattr(layer, "data_format", None) == "channels_first"
         )
-        self.alignment = Alignment(torch.zeros_like(layer.bias), torch.ones_like(layer.bias), shared, calibrated=True)
+        self.shared, self.index = shared, shared.enrol(torch.zeros_like(layer.bias), torch.ones_like(layer.bias))
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         (target,) = self._target
         output: Tensor = type(target).forward(target, *args, **kwargs)
-        if self.call.mode == "stored":
+        if self.call.mode == "stored" or self.shared.statistics is None:
             return output
-        width = len(self.alignment.source_mean)
-        first = output.shape[1] == width and (self.channels_first or output.shape[-1] != width)
-        scale, shift = self._undoing(self.alignment.observe(output if first else output.movedim(-1, 1)))
-        if first:
-            scale, shift = per_channel(scale, output), per_channel(shift, output)
-        return torch.addcmul(shift, output, scale).to(output.dtype)
+        first = output.shape[1] == self.width and (self.channels_first or output.shape[-1] != self.width)
+        values = output if first else output.movedim(-1, 1)
+        mean, var = self.shared.statistics(self.index, values)
+        values = _scaled(values, scale := var.rsqrt(), -mean * scale)
+        return values if first else values.movedim(1, -1)
 
-    def fold_into(self, model: nn.Module) -> None:
+    def fold_into(self, model: nn.Module, mean: Tensor, var: Tensor) -> None:
         layer: Any = model.get_submodule(self.name)
-        scale, shift = self._undoing(self.alignment.shift())
-        layer.weight.copy_(layer.weight * scale)
-        layer.bias.copy_(layer.bias * scale + shift)
-
-    def _undoing(self, shift: Shift) -> tuple[Tensor, Tensor]:
-        scale = (-shift.log_scale).exp()
-        return scale, (self.alignment.source_mean * shift.log_scale.expm1() - shift.offset) * scale
+        layer.weight.copy_(layer.weight * var.rsqrt())
+        layer.bias.copy_((layer.bias - mean) * var.rsqrt())

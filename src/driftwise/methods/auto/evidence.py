@@ -6,19 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from driftwise.core.model.probing import Shapes
+from driftwise.core.state import Stored
+from driftwise.methods.auto.constants import CONSTANTS
 
-CHANCE_MARGIN = 2.0
-_CLASS_MARGIN = 1.5
-# A run of one class that is half recognised shows a quarter of the agreement of one that is fully recognised.
-_MISREAD_RUN = 4.0
-# Stored statistics come from augmented images and moving weights, so clean images lie up to this far from them, as a
-# share of one image's squared distance. Once a shift is plain, that matters little.
-_STORED_SLACK, _LEAST_STORED_SLACK = 0.5, 0.05
-_CLASS_PER_IMAGE = 0.6
-# What may be left of a class's squared distance once the predicted classes are set aside.
-_CLASS_LEFT = 0.6
-_LEAST_DOUBT = 0.01
-_POWER = 3
 _TINY = 1e-12
 
 
@@ -29,9 +19,9 @@ class Evidence(NamedTuple):
     """This batch's share of the pool."""
     new_images: Tensor
     """How many independent images this batch is worth."""
-    sameness: Tensor
+    imbalance: Tensor
     """0 if the pool has the source's mix of classes, 1 if it may be all of one class."""
-    lean: Tensor
+    prior_shift: Tensor
     """How much more often than on the source each known class is predicted."""
     allowance: Tensor
     """The squared distance that needs no shift to explain it, as multiples of one image's and of one class's."""
@@ -39,23 +29,33 @@ class Evidence(NamedTuple):
 
 def unexplained_share(squared_distance: Tensor, explained: Tensor) -> Tensor:
     """The share of a distance that goes beyond what is explained: exactly 0 if none does."""
-    return 1 - (explained / squared_distance).nan_to_num_(1.0).clamp_(max=1).sqrt_()
+    return 1 - ((explained + _TINY) / (squared_distance + _TINY)).clamp(max=1).sqrt()
 
 
 class ClassMix(nn.Module):
-    """Tells from the predictions how far the pooled images lean to a few classes.
+    """Tells from the predictions how far the pooled images are from the source's mix of classes.
 
-    The measure is the share of the predictions' spread about the source's average that they have in common.
+    The imbalance is the share of the predictions' spread about the source's average that they have in common.
     """
 
-    def __init__(self, size: tuple[int, ...], shapes: Shapes) -> None:
+    stored = Stored(
+        "lean",
+        "spread",
+        "sameness",
+        constant=("source", "source_chance", "known"),
+        at={"lean": "prior_shift", "sameness": "imbalance"},
+    )
+
+    def __init__(self, size: tuple[int, ...], shapes: Shapes, dense: bool) -> None:
         super().__init__()
+        self.dense = dense
         self.source = nn.Buffer(shapes.zeros(*size) + 1 / shapes.classes)
         self.source_chance = nn.Buffer(shapes.zeros())
         self.known: Tensor = nn.Buffer(shapes.zeros(0, dtype=torch.long))
-        self.lean = nn.Buffer(shapes.zeros(*size))
+        self.prior_shift = nn.Buffer(shapes.zeros(*size))
         self.spread = nn.Buffer(shapes.zeros())
-        self.sameness = nn.Buffer(shapes.zeros() + 1)
+        # One frame of a dense task holds many classes, so none fills the pool.
+        self.imbalance = nn.Buffer(shapes.zeros() + (not dense))
 
     def calibrate(self, probabilities: Tensor, known: Tensor) -> None:
         self.known = known
@@ -65,31 +65,36 @@ class ClassMix(nn.Module):
 
     def weigh(self, rate: Tensor, new_images: Tensor, chance: Tensor) -> Evidence:
         """`chance` is one over the effective number of pooled images."""
-        allowance = torch.stack([CHANCE_MARGIN * (chance + self.source_chance), _CLASS_MARGIN * self.sameness])
-        return Evidence(rate, new_images, self.sameness, self.lean.flatten()[self.known], allowance)
+        by_image = CONSTANTS.chance_margin * (chance + self.source_chance)
+        allowance = torch.stack([by_image, CONSTANTS.class_margin * self.imbalance])
+        return Evidence(rate, new_images, self.imbalance, self.prior_shift.flatten()[self.known], allowance)
 
-    def for_layers(self, evidence: Evidence, distances: Tensor, spreads: Tensor) -> Evidence:
-        """Where the predicted classes leave much unexplained, drop the allowance for whatever classes might do.
+    def for_layers(self, evidence: Evidence, distances: Tensor, spreads: Tensor, calibrated: bool) -> Evidence:
+        """The plainer the shift, the less is allowed for. `distances` and `spreads` are all layers', at the last step."""
+        by_image, by_class = evidence.allowance.unbind()
+        if calibrated:
+            # Where the predicted classes leave much unexplained, drop the allowance for whatever classes might do.
+            explained = CONSTANTS.class_residual * spreads[:, 1] + by_image * spreads[:, 0]
+            unknown = 1 - evidence.prior_shift.square().sum() / self.prior_shift.square().sum().clamp(min=_TINY)
+            by_class = by_class * (_fading(distances, explained) + unknown).clamp(CONSTANTS.least_class_allowance, 1)
+        else:
+            # The reference, which is the layers' stored statistics, is itself in doubt.
+            by_class = CONSTANTS.class_per_image * by_class
+            fading = _fading(distances, spreads[:, 0] * (by_image + CONSTANTS.stored_slack + by_class))
+            by_image = by_image + (CONSTANTS.stored_slack * fading).clamp(min=CONSTANTS.least_stored_slack)
+        scale = CONSTANTS.dense_allowance if self.dense else 1
+        return evidence._replace(allowance=scale * torch.stack([by_image, by_class]))
 
-        `distances` and `spreads` are those of all layers, at the last step.
-        """
-        severity = (distances / (_CLASS_LEFT * spreads[:, 1] + evidence.allowance[0] * spreads[:, 0] + _TINY)).max()
-        unknown = 1 - evidence.lean.square().sum() / self.lean.square().sum().clamp(min=_TINY)
-        doubt = (severity.clamp(min=1) ** -_POWER + unknown).clamp(_LEAST_DOUBT, 1)
-        by_image, by_class = evidence.allowance
-        return evidence._replace(allowance=torch.stack([by_image, doubt * by_class]))
+    def observe(self, logits: Tensor, evidence: Evidence, chance: Tensor) -> None:
+        if self.dense:
+            return
+        shift = logits.softmax(-1) - self.source
+        self.prior_shift.lerp_(shift.mean(0), evidence.rate)
+        self.spread.lerp_(shift.square().mean(0).sum(), evidence.rate)
+        agreement = self.prior_shift.square().sum() / self.spread.clamp(min=_TINY)
+        self.imbalance.copy_((chance + CONSTANTS.misread_run * (agreement - chance).clamp(min=0)).clamp(max=1))
 
-    def for_stored_statistics(self, evidence: Evidence, distances: Tensor, spreads: Tensor) -> Evidence:
-        """The same without source data, where the reference itself is in doubt."""
-        by_image, by_class = evidence.allowance
-        by_class = _CLASS_PER_IMAGE * by_class
-        severity = (distances / (spreads[:, 0] * (by_image + _STORED_SLACK + by_class) + _TINY)).max()
-        slack = (_STORED_SLACK * severity.clamp(min=1) ** -_POWER).clamp(min=_LEAST_STORED_SLACK)
-        return evidence._replace(allowance=torch.stack([by_image + slack, by_class]))
 
-    def observe(self, probabilities: Tensor, rate: Tensor, chance: Tensor) -> None:
-        lean = probabilities - self.source
-        self.lean.lerp_(lean.mean(0), rate)
-        self.spread.lerp_(lean.square().sum() / len(lean), rate)
-        agreement = self.lean.square().sum() / self.spread.clamp(min=_TINY)
-        self.sameness.copy_((chance + _MISREAD_RUN * (agreement - chance).clamp(min=0)).clamp(max=1))
+def _fading(distances: Tensor, explained: Tensor) -> Tensor:
+    """1 while every layer's distance is explained, and falling to 0 as the worst one's is not."""
+    return (distances / (explained + _TINY)).amax().clamp(min=1) ** -CONSTANTS.severity_power

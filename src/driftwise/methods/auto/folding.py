@@ -38,11 +38,11 @@ def fold_filter(model: nn.Module, input_filter: InputFilter, basis: Basis) -> No
 
 def _correlations(spectrum: Tensor, convolution: nn.Conv2d) -> Tensor:
     """(channels, taps, taps): the covariance of each pair of pixels under the kernel."""
-    waves = []
+    cosines = []
     for size, taps, step in zip(spectrum.shape[1:], convolution.kernel_size, convolution.dilation, strict=True):
         places = torch.arange(taps, dtype=spectrum.dtype) * step
-        waves.append(torch.cos(math.pi / size * (places[:, None] - places)[..., None] * torch.arange(size)))
-    return torch.einsum("duv,abu,efv->daebf", spectrum, *waves).flatten(3).flatten(1, 2)
+        cosines.append(torch.cos(math.pi / size * (places[:, None] - places)[..., None] * torch.arange(size)))
+    return torch.einsum("duv,abu,efv->daebf", spectrum, *cosines).flatten(3).flatten(1, 2)
 
 
 def _first_layers(model: nn.Module, basis: Basis) -> tuple[nn.Conv2d | None, Any]:

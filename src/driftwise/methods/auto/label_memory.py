@@ -4,19 +4,15 @@ import torch
 from torch import Tensor, nn
 
 from driftwise.core.model.probing import Shapes
+from driftwise.core.state import Stored
+from driftwise.methods.auto.constants import CONSTANTS
 
-# (The chance that the class stays, the weight of the latest image in the belief.) The last is no chain but their
-# rival: independent images whose mix of classes drifts, which is also what a model's changing bias looks like.
-_CHAINS = ((0.3, 1), (0.6, 1), (0.85, 1), (0.96, 1), (0.99, 1), (0.9, 0.1))
-_TEMPERATURES = (0.25, 0.5, 1.0, 2.0, 4.0)
-# Whether there are runs at all is judged on the model's top answers alone, each believed this far. Soft outputs will
-# not do: a faint but lasting lean towards one class adds up, and looks like an endless run.
-_BELIEVED = 0.6
-_SCORED_IMAGES = 400
-# In nats: how much better than "no runs" a chain must have predicted before it is listened to.
-_DOUBT = 5.0
-_SMOOTHING = 0.1
-_USUAL_IMAGES = 500
+_MARGIN_IMAGES = 200
+
+
+def _mean_margin(logits: Tensor) -> Tensor:
+    top = logits.topk(2).values
+    return (top[..., :1] - top[..., 1:]).mean(0)
 
 
 class LabelMemory(nn.Module):
@@ -27,9 +23,13 @@ class LabelMemory(nn.Module):
     has its own chains.
     """
 
+    stored = Stored("belief", "scores", "trust", "usual", "seen", "margin", constant=("source_margin",))
+
     def __init__(self, size: tuple[int, ...], shapes: Shapes) -> None:
         super().__init__()
-        chains, temperatures = (shapes.zeros().new_tensor(table) for table in (_CHAINS, _TEMPERATURES))
+        chains, temperatures = (
+            shapes.zeros().new_tensor(table) for table in (CONSTANTS.chains, CONSTANTS.temperatures)
+        )
         readings = len(temperatures) + 1
         per_class = [1] * len(size)
         self.stickiness = nn.Buffer(chains[:, 0].clone().view(-1, 1, *per_class), persistent=False)
@@ -40,30 +40,45 @@ class LabelMemory(nn.Module):
         self.trust = nn.Buffer(shapes.zeros(*size[:-1], 1))
         self.usual = nn.Buffer(shapes.zeros(readings, *size) + 1 / shapes.classes)
         self.seen = nn.Buffer(shapes.zeros() + 20)
+        # Mean top-two margins, of which that on the source is 0 if there is none.
+        self.margin = nn.Buffer(shapes.zeros(*size[:-1], 1))
+        self.source_margin = nn.Buffer(shapes.zeros(*size[:-1], 1))
+
+    def calibrate(self, logits: Tensor) -> None:
+        self.source_margin.copy_(_mean_margin(logits))
 
     def forward(self, logits: Tensor) -> Tensor:
         """The logits, each row moved by what the rows before it say; exactly as they came if there are no runs."""
-        top = torch.zeros_like(logits).scatter_(-1, logits.argmax(-1, keepdim=True), _BELIEVED)
-        answers = top + (1 - _BELIEVED) / logits.shape[-1]
+        top = torch.zeros_like(logits).scatter_(-1, logits.argmax(-1, keepdim=True), CONSTANTS.believed)
+        answers = top + (1 - CONSTANTS.believed) / logits.shape[-1]
         probabilities = torch.cat([(logits[:, None] / self.temperatures).softmax(-1), answers[:, None]], 1)
         odds, log_fits = self._run_chains(probabilities, self._usual_before_each(probabilities))
         scores = self.scores + log_fits.cumsum(0) - log_fits
-        self.scores.add_(log_fits.sum(0)).mul_((1 - 1 / _SCORED_IMAGES) ** len(logits))
+        self.scores.add_(log_fits.sum(0)).mul_((1 - 1 / CONSTANTS.scored_images) ** len(logits))
 
         lead = scores[:, :-1, -1].amax(1) - scores[:, -1, -1].clamp(min=0)
-        trust = (lead / _DOUBT - 1).clamp(0, 1)
+        trust = (lead / CONSTANTS.evidence_of_runs - 1).clamp(0, 1)
         self.trust.copy_(trust[-1])
         weights = scores[:, :-1, :-1].flatten(1, 2).softmax(1)
         moves = (self.temperatures * odds[:, :-1, :-1].log()).flatten(1, 2)
-        return logits + trust * (weights * moves).sum(1)
+        move = trust * (weights * moves).sum(1)
+        return logits + (move - move.amax(-1, keepdim=True)).maximum(-self._clear_margin(logits))
+
+    def _clear_margin(self, logits: Tensor) -> Tensor:
+        """No class is lowered by more than this against another, so an answer with a larger margin stands."""
+        count = logits.new_ones(logits.shape[0]).sum()
+        rate = torch.where(self.margin > 0, count / (count + _MARGIN_IMAGES), 1)
+        self.margin.lerp_(_mean_margin(logits), rate)
+        usual = torch.where(self.source_margin > 0, self.source_margin, self.margin)
+        return (CONSTANTS.clear_on_source * usual).minimum(CONSTANTS.clear_on_stream * self.margin)
 
     def _usual_before_each(self, probabilities: Tensor) -> Tensor:
         count, classes = len(probabilities), probabilities.shape[-1]
         before = torch.arange(count, device=probabilities.device).view(-1, *[1] * self.usual.ndim)
         usual = (self.seen * self.usual + probabilities.cumsum(0) - probabilities) / (self.seen + before)
         self.usual.lerp_(probabilities.mean(0), count / (self.seen + count))
-        self.seen.add_(count).clamp_(max=_USUAL_IMAGES)
-        return (1 - _SMOOTHING) * usual + _SMOOTHING / classes
+        self.seen.add_(count).clamp_(max=CONSTANTS.usual_images)
+        return (1 - CONSTANTS.smoothing) * usual + CONSTANTS.smoothing / classes
 
     def _run_chains(self, probabilities: Tensor, usual: Tensor) -> tuple[Tensor, Tensor]:
         """For each row and chain: the odds that it gave each class against the usual, and the log of how they paid."""

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-_MOST_GROUPS = 50
-_FEWEST_TO_KNOW = 20
+from driftwise.methods.auto.constants import CONSTANTS
 
 
 class Groups:
@@ -15,10 +14,10 @@ class Groups:
 
     def __init__(self, labels: Tensor, share_used: float) -> None:
         counts = labels.sum(0) if labels.ndim == 2 else labels.bincount()
-        order = counts.argsort(descending=True, stable=True)[:_MOST_GROUPS]
+        order = counts.argsort(descending=True, stable=True)[: CONSTANTS.class_groups]
         self.classes = order[counts[order] > 0]
         # The classes whose effect can be measured, and found again by the predictions.
-        self.known = order[(counts[order] * share_used >= _FEWEST_TO_KNOW) & (labels.ndim == 1)]
+        self.known = order[(counts[order] * share_used >= CONSTANTS.images_to_know_a_class) & (labels.ndim == 1)]
 
     def members(self, labels: Tensor) -> Tensor:
         """(images, groups): whether each image is in each group."""

@@ -6,26 +6,22 @@ import torch
 from torch import Tensor, nn
 
 from driftwise.core.model.probing import Shapes
+from driftwise.core.state import Stored
+from driftwise.methods.auto.constants import CONSTANTS
 from driftwise.methods.auto.evidence import Evidence, unexplained_share
 from driftwise.methods.auto.source_groups import Groups
 
 BANDS = 10
 _COARSE = slice(1, 4)
-_LARGEST_GAIN = 8.0
-_RESTORED = 0.5
 # Of the source's whole power. It keeps empty bands, such as the colours of grey images, from counting.
 _FLOOR = 1e-6
-
-
-def is_picture(size: tuple[int, ...]) -> bool:
-    return len(size) == 3 and size[0] <= 4 and min(size[1:]) >= 8
 
 
 def _cosines(size: int, like: Tensor) -> Tensor:
     """The orthonormal DCT-II matrix. Unlike Fourier's, it does not wrap one edge of an image onto the other."""
     index = torch.arange(size, dtype=like.dtype, device=like.device)
-    waves = torch.cos(math.pi / size * index[:, None] * (index + 0.5))
-    return waves / waves.norm(dim=1, keepdim=True)
+    cosines = torch.cos(math.pi / size * index[:, None] * (index + 0.5))
+    return cosines / cosines.norm(dim=1, keepdim=True)
 
 
 def _bands(size: int, like: Tensor) -> Tensor:
@@ -48,19 +44,19 @@ class Basis(nn.Module):
         self.column_bands = nn.Buffer(_bands(width, like), persistent=False)
 
     def analyse(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Each image's mean colour (C), its waves about that mean (C, H, W), and their power (C, bands, bands)."""
+        """Each image's mean colour (C), its cosine coefficients (C, H, W), and their power (C, bands, bands)."""
         mixed = (self.colours @ x.flatten(2)).view(x.shape)
         colour = mixed.mean((2, 3))
-        waves = self.rows @ (mixed - colour[..., None, None]) @ self.columns.T
+        coefficients = self.rows @ (mixed - colour[..., None, None]) @ self.columns.T
         rows, columns = (bands / bands.sum(0) for bands in (self.row_bands, self.column_bands))
-        return colour, waves, rows.T @ waves.square() @ columns
+        return colour, coefficients, rows.T @ coefficients.square() @ columns
 
     def per_frequency(self, per_band: Tensor) -> Tensor:
         return self.row_bands @ per_band @ self.column_bands.T
 
-    def synthesise(self, colour: Tensor, waves: Tensor) -> Tensor:
-        mixed = self.rows.T @ waves @ self.columns + colour[..., None, None]
-        return (self.colours.T @ mixed.flatten(2)).view(waves.shape)
+    def synthesise(self, colour: Tensor, coefficients: Tensor) -> Tensor:
+        mixed = self.rows.T @ coefficients @ self.columns + colour[..., None, None]
+        return (self.colours.T @ mixed.flatten(2)).view(coefficients.shape)
 
 
 def describe(colour: Tensor, power: Tensor) -> Tensor:
@@ -73,6 +69,8 @@ def describe(colour: Tensor, power: Tensor) -> Tensor:
 
 class Matched(nn.Module):
     """A pooled statistic and its source value."""
+
+    stored = Stored("pooled", constant=("source", "spreads", "by_class"))
 
     def __init__(self, shapes: Shapes, *size: int) -> None:
         super().__init__()
@@ -91,10 +89,12 @@ class Matched(nn.Module):
         """The part of `difference` to undo: none unless it stands out as a whole, and never what a class could do."""
         squared = difference.square()
         whole = unexplained_share(squared.mean(), self.spreads @ evidence.allowance)
-        return difference * unexplained_share(squared, evidence.sameness * self.by_class) * whole * (2 - whole)
+        return difference * unexplained_share(squared, evidence.imbalance * self.by_class) * whole * (2 - whole)
 
 
 class InputFilter(nn.Module):
+    stored = Stored("colour", "power", "offset", "log_gain", constant=("colour_var", "floor"))
+
     def __init__(self, shapes: Shapes) -> None:
         super().__init__()
         channels = shapes.input[0]
@@ -118,9 +118,13 @@ class InputFilter(nn.Module):
     def _log_amplitude(self, power: Tensor) -> Tensor:
         return (power / self.power.source).log() / 2
 
-    def observe(self, colour: Tensor, power: Tensor, evidence: Evidence) -> None:
-        self.colour.pooled.lerp_(colour.mean(0), evidence.rate)
-        self.power.pooled.lerp_(power.mean(0) + self.floor, evidence.rate)
+    def acts(self) -> Tensor:
+        return self.offset.abs().sum() + self.log_gain.abs().sum() > 0
+
+    def observe(self, colour: Tensor, power: Tensor, weights: Tensor, evidence: Evidence) -> None:
+        shares = weights / weights.sum().clamp(min=1)
+        self.colour.pooled.lerp_(shares @ colour, evidence.rate)
+        self.power.pooled.lerp_((shares @ power.flatten(1)).view(power.shape[1:]) + self.floor, evidence.rate)
         self.offset.copy_(-self.colour.shift(self.colour.pooled - self.colour.source, evidence))
         excess = self.power.shift(self._log_amplitude(self.power.pooled), evidence)
         # A change of contrast moves all bands alike, and is simply undone.
@@ -130,9 +134,9 @@ class InputFilter(nn.Module):
         # Missing detail may be lost, not just faint: restore half of it in brightness, and none in colour.
         restored = (log_gain - contrast).clamp(min=0)
         log_gain = log_gain - restored
-        log_gain[0] += _RESTORED * restored[0]
-        self.log_gain.copy_(log_gain.clamp(max=math.log(_LARGEST_GAIN)))
+        log_gain[0] += CONSTANTS.restored_detail * restored[0]
+        self.log_gain.copy_(log_gain.clamp(max=math.log(CONSTANTS.largest_gain)))
 
-    def change(self, waves: Tensor, basis: Basis) -> Tensor:
+    def change(self, coefficients: Tensor, basis: Basis) -> Tensor:
         """What to add to the images: exactly zero while there is no shift."""
-        return basis.synthesise(self.offset, waves * basis.per_frequency(self.log_gain).expm1())
+        return basis.synthesise(self.offset, coefficients * basis.per_frequency(self.log_gain).expm1())

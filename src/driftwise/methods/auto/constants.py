@@ -1,0 +1,125 @@
+"""Every number that shapes what `auto` does, with its reason. Users set none of them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Constants:
+    """The numbers in brackets are those of the equations in docs/auto.md."""
+
+    # Source data.
+    source_images: int = 2000
+    """Measured once. More would hardly sharpen the statistics, and would slow the start."""
+    dense_source_images: int = 100
+    """The same for segmenters and detectors, whose images are large and hold many samples each."""
+    class_groups: int = 50
+    """The commonest classes, whose effect on each layer is kept. It bounds the size of the state."""
+    images_to_know_a_class: int = 20
+    """With fewer, a class's effect on the layers is mostly sampling noise."""
+
+    # The window (1, 2).
+    longest_window: int = 1000
+    """Images. Past this the sampling error is negligible, and slow drift would be followed late."""
+    recent_images: int = 16
+    """What is compared with the window to find a change: the fewest that average out single images."""
+    tolerated_change: float = 0.1
+    """In squared standard deviations of one image. A change of class moves the description about this far."""
+    outlier: float = 5.0
+    """Standard deviations at which one descriptor is clipped, so that it cannot signal a change alone."""
+    foreign: float = 6.0
+    """The mean squared deviation from which an image is not of the window's kind. Few of its kind pass 4."""
+    foreign_in_a_row: int = 3
+    """One or two such images are an accident. Three are a new condition, and all evidence expires."""
+    scenes: int = 16
+    """The latest distinct images, with which each new one is compared."""
+    new_below: float = 0.7
+    repeat_above: float = 0.85
+    """Correlations of coarse layouts. Unrelated photographs rarely reach the first; a shaking camera keeps the second."""
+
+    # The gate (3, 4).
+    chance_margin: float = 2.0
+    """How many times its expected size the sampling error may be before it counts as a shift."""
+    class_margin: float = 1.5
+    """The same for the distance of the farthest source class, which is itself an estimate."""
+    misread_run: float = 4.0
+    """A run of one class that is half recognised shows a quarter of the imbalance of one that is fully recognised."""
+    class_residual: float = 0.6
+    """The share of a class's squared distance that may be left once the predicted classes are accounted for."""
+    class_per_image: float = 0.6
+    """Without source data: a class's squared distance, as a share of one image's."""
+    stored_slack: float = 0.5
+    """Stored statistics come from augmented images, so clean ones lie this far off, as a share of one image's distance."""
+    least_stored_slack: float = 0.05
+    least_class_allowance: float = 0.01
+    """What is left of these two allowances under a shift that is plainly larger than they are."""
+    severity_power: int = 3
+    """How fast they fall to that. A steep fall keeps them whole on unshifted input."""
+    dense_allowance: float = 0.1
+    """A frame holds many classes, and many samples of each channel, so this share of the allowances will do."""
+
+    # The input filter (5).
+    largest_gain: float = 8.0
+    """More would mostly amplify the rounding of 8-bit pixels."""
+    restored_detail: float = 0.5
+    """Missing detail may be lost and not just faint, so only this share of it is restored."""
+
+    # How much of the stream gets more than one plain pass.
+    learnt_images: int = 150
+    """Layer statistics are taken from this many images in each window's length, so from all after a change."""
+    longest_layer_pool: int = 400
+    """Of those images, so that the layers' pool reaches back about as far as a few windows."""
+    audited_images: int = 30
+    """The same for the audit, in which each image costs up to four passes."""
+    longest_audit: int = 100
+    repeat_weight: float = 0.02
+    """A camera on one still scene is audited every 50 frames."""
+
+    # The audit (6, 7).
+    neighbours: int = 10
+    """Source images that vote on an answer."""
+    images_a_class: int = 3
+    """With fewer source images than this for each class, neither a vote nor a class mean says anything."""
+    vote_lead: float = 1.0
+    """Standard errors by which a correction must lead in the vote."""
+    margin_lead: float = 2.0
+    """The same where there is no vote, since a margin is the weaker evidence."""
+    reversal: float = 3.0
+    """Standard errors by which a losing batch must fall short of the running lead to void it."""
+
+    # Class means (8, 9).
+    most_classes: int = 256
+    most_components: int = 256
+    """Together they bound a stream's class means at 256 kB."""
+    shrinkage: float = 0.7
+    """Towards the identity. A few hundred source images cannot fill a covariance matrix."""
+    class_prior: float = 3.0
+    """Images' worth by which a class mean is held to the source's."""
+    shift_prior: float = 20.0
+    """The same for the shift that all classes share."""
+    class_horizon: int = 500
+    """Images after which the class means have mostly forgotten."""
+    class_weight: float = 0.8
+    """The discriminant's share in the answer."""
+
+    # Label memory (10).
+    chains: tuple[tuple[float, float], ...] = ((0.3, 1), (0.6, 1), (0.85, 1), (0.96, 1), (0.99, 1), (0.9, 0.1))
+    """The chance that the class stays, and the weight of the latest image. The last is the rival of the others:
+    independent images whose mix of classes drifts, which is also what a model's changing bias looks like."""
+    temperatures: tuple[float, ...] = (0.25, 0.5, 1.0, 2.0, 4.0)
+    """At which the chains read the logits, so that the model need not be calibrated."""
+    believed: float = 0.6
+    """Whether there are runs is judged on top answers, each believed this far. In soft outputs, a faint but lasting
+    bias would add up to an endless run."""
+    scored_images: int = 400
+    """Over which the chains are compared."""
+    evidence_of_runs: float = 5.0
+    """Nats by which a chain must have predicted better than "no runs" before it is used."""
+    smoothing: float = 0.1
+    usual_images: int = 500
+    """The model's usual outputs are a mean over this many, smoothed so that no class is ruled out."""
+    clear_on_source: float = 0.5
+    clear_on_stream: float = 0.9
+    """An answer is clear, and stays, if its margin passes this share of the source's or of the stream's mean margin."""
+
+
+CONSTANTS = Constants()
