@@ -13,7 +13,7 @@ _tracing = ContextVar("tracing", default=False)
 
 
 def is_tracing() -> bool:
-    return _tracing.get()
+    return torch.compiler.is_exporting() or _tracing.get()
 
 
 def tensors_in(arguments: Sequence[Any]) -> list[Tensor]:

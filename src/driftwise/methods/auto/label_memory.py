@@ -1,5 +1,8 @@
 """Using runs of one class as evidence, where the stream has shown that it has them."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -49,12 +52,13 @@ class LabelMemory(nn.Module):
 
     def forward(self, logits: Tensor) -> Tensor:
         """The logits, each row moved by what the rows before it say; exactly as they came if there are no runs."""
+        count = logits.new_ones(logits.shape[0]).sum()
         top = torch.zeros_like(logits).scatter_(-1, logits.argmax(-1, keepdim=True), CONSTANTS.believed)
         answers = top + (1 - CONSTANTS.believed) / logits.shape[-1]
         probabilities = torch.cat([(logits[:, None] / self.temperatures).softmax(-1), answers[:, None]], 1)
-        odds, log_fits = self._run_chains(probabilities, self._usual_before_each(probabilities))
+        odds, log_fits = self._run_chains(probabilities, self._usual_before_each(probabilities, count))
         scores = self.scores + log_fits.cumsum(0) - log_fits
-        self.scores.add_(log_fits.sum(0)).mul_((1 - 1 / CONSTANTS.scored_images) ** len(logits))
+        self.scores.add_(log_fits.sum(0)).mul_((1 - 1 / CONSTANTS.scored_images) ** count)
 
         lead = scores[:, :-1, -1].amax(1) - scores[:, -1, -1].clamp(min=0)
         trust = (lead / CONSTANTS.evidence_of_runs - 1).clamp(0, 1)
@@ -62,19 +66,18 @@ class LabelMemory(nn.Module):
         weights = scores[:, :-1, :-1].flatten(1, 2).softmax(1)
         moves = (self.temperatures * odds[:, :-1, :-1].log()).flatten(1, 2)
         move = trust * (weights * moves).sum(1)
-        return logits + (move - move.amax(-1, keepdim=True)).maximum(-self._clear_margin(logits))
+        return logits + move.maximum(move.amax(-1, keepdim=True) - self._clear_margin(logits, count))
 
-    def _clear_margin(self, logits: Tensor) -> Tensor:
+    def _clear_margin(self, logits: Tensor, count: Tensor) -> Tensor:
         """No class is lowered by more than this against another, so an answer with a larger margin stands."""
-        count = logits.new_ones(logits.shape[0]).sum()
         rate = torch.where(self.margin > 0, count / (count + _MARGIN_IMAGES), 1)
         self.margin.lerp_(_mean_margin(logits), rate)
         usual = torch.where(self.source_margin > 0, self.source_margin, self.margin)
         return (CONSTANTS.clear_on_source * usual).minimum(CONSTANTS.clear_on_stream * self.margin)
 
-    def _usual_before_each(self, probabilities: Tensor) -> Tensor:
-        count, classes = len(probabilities), probabilities.shape[-1]
-        before = torch.arange(count, device=probabilities.device).view(-1, *[1] * self.usual.ndim)
+    def _usual_before_each(self, probabilities: Tensor, count: Tensor) -> Tensor:
+        rows, classes = probabilities.shape[0], probabilities.shape[-1]
+        before = torch.arange(rows, device=probabilities.device).view(-1, *[1] * self.usual.ndim)
         usual = (self.seen * self.usual + probabilities.cumsum(0) - probabilities) / (self.seen + before)
         self.usual.lerp_(probabilities.mean(0), count / (self.seen + count))
         self.seen.add_(count).clamp_(max=CONSTANTS.usual_images)
@@ -82,12 +85,28 @@ class LabelMemory(nn.Module):
 
     def _run_chains(self, probabilities: Tensor, usual: Tensor) -> tuple[Tensor, Tensor]:
         """For each row and chain: the odds that it gave each class against the usual, and the log of how they paid."""
-        leaves = 1 - self.stickiness
-        belief, odds, fits = self.belief, [], []
-        for stays, row in zip(self.stickiness / usual[:, None], probabilities, strict=True):
-            odds.append(torch.addcmul(leaves, stays, belief))
-            joint = odds[-1] * row
-            fits.append(joint.sum(-1, keepdim=True))
-            belief = belief.lerp(joint / fits[-1], self.uptake)
+
+        def advance(belief: Tensor, row: tuple[Tensor, Tensor]) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+            stays, likelihood = row
+            odds = torch.addcmul(leaves, stays, belief)
+            joint = odds * likelihood
+            fit = joint.sum(-1, keepdim=True)
+            return belief.lerp(joint / fit, uptake), (odds, fit)
+
+        leaves, uptake = 1 - self.stickiness, self.uptake
+        belief, (odds, fits) = _scan(advance, self.belief, (self.stickiness / usual[:, None], probabilities))
         self.belief.copy_(belief)
-        return torch.stack(odds), torch.stack(fits).log()
+        return odds, fits.log()
+
+
+def _scan(advance: Callable[..., Any], carried: Tensor, rows: tuple[Tensor, ...]) -> Any:
+    if torch.compiler.is_exporting():
+        # A loop in the graph, for any batch size. Run eagerly, this operator would start a compiler.
+        from torch._higher_order_ops.scan import scan
+
+        return scan(advance, carried.clone(), rows)
+    outputs = []
+    for row in zip(*rows, strict=True):
+        carried, output = advance(carried, row)
+        outputs.append(output)
+    return carried, [torch.stack(column) for column in zip(*outputs, strict=True)]
