@@ -84,7 +84,7 @@ def _add_audit(state: State) -> None:
         "audit.source.directions": zeros(0, 0),
         "audit.source.labels": zeros(0).long(),
         "class_means.classes": zeros(0).long(),
-        "class_means.weight": zeros(()),
+        "class_means.totals": zeros(6),
     }
     state |= {f"class_means.{name}": zeros(0) for name in ("centre", "counts")}
     state |= {f"class_means.{name}": zeros(0, 0) for name in ("whitening", "source_means", "sums")}

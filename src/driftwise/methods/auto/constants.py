@@ -99,7 +99,11 @@ class Constants:
     class_horizon: int = 500
     """Images after which the class means have mostly forgotten."""
     class_weight: float = 0.8
-    """The discriminant's share in the answer."""
+    """The discriminant's largest share in the answer. The rest keeps what the head learnt from more data."""
+    least_class_gain: float = 0.02
+    full_class_gain: float = 0.08
+    """By how much the moved means must cut the squared distance to new images for any of that share, and for all.
+    Unshifted streams stay below the first, and shifted ones that gain lie above the second."""
 
     # Label memory (10).
     chains: tuple[tuple[float, float], ...] = ((0.3, 1), (0.6, 1), (0.85, 1), (0.96, 1), (0.99, 1), (0.9, 0.1))

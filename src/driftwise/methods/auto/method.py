@@ -154,7 +154,7 @@ class Auto(Adapter):
             and len(labels) >= CONSTANTS.images_a_class * len(labels.unique()) > CONSTANTS.images_a_class
         ):
             self.audit.source.fill(features, labels)
-            self.class_means.calibrate(features, logits, labels)
+            self.class_means.calibrate(features, labels)
 
     def _guess(self, x: Tensor) -> Tensor:
         return self.network(x, "stored").argmax(-1)
