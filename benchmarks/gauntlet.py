@@ -30,7 +30,7 @@ from driftwise.methods.auto.window import Window
 GROUPS = {"first": FIRST, "wide": WIDE, "set_aside": SET_ASIDE}
 # The ablation: what to put in place of which part.
 WITHOUT = {
-    "no_audit": (Audit, "_best", lambda self: torch.tensor(float(Candidate.ALL_LAYERS))),
+    "no_audit": (Audit, "_best", lambda *_: torch.tensor(float(Candidate.ALL_LAYERS))),
     "no_filter": (InputFilter, "observe", lambda *_: None),
     "no_alignment": (Auto, "_statistics", lambda _, layers, __: (layers.stored_mean, layers.stored_var)),
     "no_class_means": (ClassMeans, "calibrate", lambda *_: None),

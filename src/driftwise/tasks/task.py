@@ -97,7 +97,7 @@ class Task:
 
     def disagreement(self, a: Tensor, b: Tensor) -> Tensor:
         """(images,): the share of probability that lies elsewhere in one set of logits than in the other, 0 to 1."""
-        return 0.5 * (a.softmax(-1) - b.softmax(-1)).abs().sum(-1).reshape(len(a), -1).mean(1)
+        return 0.5 * (a.softmax(-1) - b.softmax(-1)).abs().sum(-1).reshape(a.shape[0], -1).mean(1)
 
     def model_logits(self, output: Any) -> Tensor:
         """The scores before the model's final sigmoid or softmax, if it has one."""

@@ -39,6 +39,6 @@ class Blackout(nn.Module):
         if not is_picture(x.shape[1:]):
             return x.new_zeros(x.shape[0], dtype=torch.bool)
         structure = _structure(x)
-        seen = structure.amin() > _PICTURES_ABOVE
+        seen = structure.amin(0) > _PICTURES_ABOVE
         self.has_seen_pictures.copy_(self.has_seen_pictures.maximum(seen.to(x.dtype)))
         return (structure < _NOISE_BELOW) & (self.has_seen_pictures > 0)

@@ -79,6 +79,7 @@ def _add_audit(state: State) -> None:
         "audit.sample.credit": zeros(()) - _GRACE_IMAGES,
         "audit.lead": lead,
         "audit.squared_lead": lead.clone(),
+        "audit.moved": zeros(4),
         "audit.choice": zeros(()) + 3,
         "audit.source.centre": zeros(0),
         "audit.source.directions": zeros(0, 0),

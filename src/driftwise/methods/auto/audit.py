@@ -1,5 +1,6 @@
 """Judging, without labels, whether a correction helps."""
 
+from collections.abc import Sequence
 from enum import IntEnum
 
 import torch
@@ -26,47 +27,73 @@ class Candidate(IntEnum):
 class Audit(nn.Module):
     """Keeps each correction's mean lead over the frozen model on the same images, in two scores.
 
-    The first score picks the candidate, and the second can veto it. Neither depends on the mix of classes.
+    The first is the vote of the nearest source features or, without any, the relative margin. The second is the
+    plain margin. Neither depends on the mix of classes.
     """
 
-    stored = Stored("source", "sample", "lead", "squared_lead", "choice")
+    stored = Stored("source", "sample", "lead", "squared_lead", "moved", "choice")
 
-    def __init__(self, shapes: Shapes) -> None:
+    def __init__(self, shapes: Shapes, dense: bool) -> None:
         super().__init__()
         self.source, self.sample = SourceFeatures(shapes), Sample(shapes)
         self.lead = nn.Buffer(shapes.zeros(len(Candidate), 2))
         self.squared_lead = nn.Buffer(shapes.zeros(len(Candidate), 2))
+        # The share of probability that each candidate moves away from the frozen model's answers.
+        self.moved = nn.Buffer(shapes.zeros(len(Candidate)))
         self.choice = nn.Buffer(shapes.zeros())
+        self.least_effect = max(CONSTANTS.least_effect, CONSTANTS.least_binary_effect / max(shapes.classes - 1, 1))
+        self.wanted = CONSTANTS.dense_audited_images if dense else CONSTANTS.audited_images
 
-    def scores(self, task: Task, logits: Tensor, features: Tensor) -> Tensor:
+    def is_due(self, count: Tensor, window: Tensor, kept: Tensor) -> Tensor:
+        """More is audited while the verdict is close and much depends on it."""
+        is_close = self._surplus()[1:].amax(0).abs() < CONSTANTS.close_verdict
+        more = torch.where(is_close & (self.moved.amax(0) > CONSTANTS.much_moved), CONSTANTS.more_if_close, 1.0)
+        return self.sample.is_due(count, self.wanted * more, window, kept)
+
+    def observe(self, task: Task, outputs: Sequence[tuple[Tensor, Tensor]], count: Tensor, used: Tensor) -> Tensor:
+        """Take in each candidate's logits and features, choose anew, and return the batch's share of the verdict.
+
+        Only the `used` images are scored, and together they are worth `count` independent ones.
+        """
+        scores = torch.stack([self._scores(task, *output) for output in outputs])
+        leads = (scores - scores[0]).nan_to_num(-1e3, -1e3, -1e3)
+        count, shares = count.clamp(min=1), used / used.sum().to(leads.dtype)
+        lead, squared_lead = shares @ leads, shares @ leads.square()
+        moved = torch.stack([task.disagreement(logits, outputs[0][0]) for logits, _ in outputs]).nan_to_num(1.0)
+
+        # A batch that the followed candidate loses, and by far more than it usually does, voids the running verdict.
+        error = ((self.squared_lead - self.lead.square()).clamp(min=0) / count).sqrt()
+        is_reversed = ((lead < 0) & (lead < self.lead - CONSTANTS.reversal * error)).all(1)
+        self.sample.length.mul_(~(is_reversed & self._followed()).any())
+
+        rate = self.sample.add(count, CONSTANTS.longest_audit)
+        self.lead.lerp_(lead, rate)
+        self.squared_lead.lerp_(squared_lead, rate)
+        self.moved.lerp_(moved @ shares, rate)
+        self.choice.copy_(self._best(rate))
+        return rate
+
+    def _scores(self, task: Task, logits: Tensor, features: Tensor) -> Tensor:
         """(images, 2), in which higher is better."""
         margin, relative = task.margins(logits)
         first = self.source.vote(features, logits.argmax(1), CONSTANTS.neighbours) if self.source.size else relative
         return torch.stack([first, margin], 1)
 
-    def observe(self, scores: Tensor, weights: Tensor) -> Tensor:
-        """Take in the scores (candidates, images, 2) of one batch, choose anew, and return the batch's share."""
-        leads = (scores - scores[0]).nan_to_num(-1e3, -1e3, -1e3)
-        count = weights.sum().clamp(min=1)
-        shares = weights / weights.sum()
-        lead, squared_lead = shares @ leads, shares @ leads.square()
+    def _followed(self) -> Tensor:
+        return torch.arange(len(Candidate), device=self.choice.device) == self.choice
 
-        # A batch that the followed candidate loses, and by far more than it ever has, voids the running verdict.
-        followed = torch.arange(len(Candidate), device=lead.device) == self.choice
-        error = ((self.squared_lead - self.lead.square()).clamp(min=0) / count).sqrt()
-        reversed_ = (lead < 0) & (lead < self.lead - CONSTANTS.reversal * error)
-        self.sample.length.mul_(~(reversed_.all(1) & followed).any())
+    def _surplus(self) -> Tensor:
+        """For each candidate, the standard errors by which it leads more than it has to."""
+        # The spread is about zero and not about the mean, so that a few images that happen to agree prove nothing.
+        effects = self.lead / (self.squared_lead + 1e-12).sqrt()
+        images = (self.sample.chance + 1e-12).rsqrt()
+        first, second = (effects * images).unbind(1)
+        if self.source.size:
+            return first.minimum(second) - CONSTANTS.vote_lead
+        surplus = (first - CONSTANTS.margin_lead).minimum(second + CONSTANTS.margin_veto)
+        return torch.where(effects[:, 0] > self.least_effect, surplus, surplus.clamp(max=-CONSTANTS.hysteresis))
 
-        rate = self.sample.add(count, CONSTANTS.longest_audit)
-        self.lead.lerp_(lead, rate)
-        self.squared_lead.lerp_(squared_lead, rate)
-        self.choice.copy_(self._best())
-        return rate
-
-    def _best(self) -> Tensor:
-        # About zero and not about the mean, so that a few images that happen to agree prove nothing.
-        error = (self.squared_lead * self.sample.chance).sqrt()
-        needed = CONSTANTS.vote_lead if self.source.size else CONSTANTS.margin_lead
-        assured = self.lead[:, 0] - needed * error[:, 0]
-        passes = (assured > 0) & (self.lead[:, 1] >= 0)
-        return F.pad(torch.where(passes, self.lead[:, 0], -1)[1:], (1, 0)).argmax()
+    def _best(self, rate: Tensor) -> Tensor:
+        """The candidate with the largest lead among those that pass, or else the frozen model."""
+        passes = self._surplus() + CONSTANTS.hysteresis * (1 - rate) * (self.choice > 0) > 0
+        return F.pad(torch.where(passes, self.lead[:, 0], -1.0)[1:], (1, 0)).argmax()

@@ -2,9 +2,11 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from driftwise.core.model.probing import Shapes
 from driftwise.core.state import Stored
+from driftwise.methods.auto.constants import CONSTANTS
 
 
 class ClassMeans(nn.Module):

@@ -70,7 +70,14 @@ class Constants:
     """Of those images, so that the layers' pool reaches back about as far as a few windows."""
     audited_images: int = 30
     """The same for the audit, in which each image costs up to four passes."""
-    longest_audit: int = 100
+    dense_audited_images: int = 8
+    """Each score is a mean over many pixels or boxes there, so few images will do."""
+    longest_audit: int = 200
+    """Enough for a lead of a fifth of a standard deviation to be clear."""
+    close_verdict: float = 1.5
+    much_moved: float = 0.1
+    more_if_close: float = 3.0
+    """Within so many standard errors of the bar, and with this share of probability at stake, more is audited."""
     repeat_weight: float = 0.02
     """A camera on one still scene is audited every 50 frames."""
 
@@ -80,9 +87,15 @@ class Constants:
     images_a_class: int = 3
     """With fewer source images than this for each class, neither a vote nor a class mean says anything."""
     vote_lead: float = 1.0
-    """Standard errors by which a correction must lead in the vote."""
-    margin_lead: float = 2.0
-    """The same where there is no vote, since a margin is the weaker evidence."""
+    """Standard errors by which a correction must lead, both in the vote and in the margin."""
+    margin_lead: float = 1.5
+    margin_veto: float = 1.0
+    """Without a vote: the same for the relative margin, which is weaker evidence, and how far the plain one may trail."""
+    least_effect: float = 0.1
+    least_binary_effect: float = 0.4
+    """Without a vote, the least lead in standard deviations. With two classes, a mere bias raises the margin too."""
+    hysteresis: float = 1.0
+    """Standard errors by which the bar drops while a correction is followed, so that the verdict does not flicker."""
     reversal: float = 3.0
     """Standard errors by which a losing batch must fall short of the running lead to void it."""
 

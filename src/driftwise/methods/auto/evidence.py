@@ -76,7 +76,7 @@ class ClassMix(nn.Module):
             # Where the predicted classes leave much unexplained, drop the allowance for whatever classes might do.
             explained = CONSTANTS.class_residual * spreads[:, 1] + by_image * spreads[:, 0]
             unknown = 1 - evidence.prior_shift.square().sum() / self.prior_shift.square().sum().clamp(min=_TINY)
-            by_class = by_class * (_fading(distances, explained) + unknown).clamp(CONSTANTS.least_class_allowance, 1)
+            by_class = by_class * (_fading(distances, explained) + unknown).clamp(CONSTANTS.least_class_allowance, 1.0)
         else:
             # The reference, which is the layers' stored statistics, is itself in doubt.
             by_class = CONSTANTS.class_per_image * by_class
@@ -97,4 +97,4 @@ class ClassMix(nn.Module):
 
 def _fading(distances: Tensor, explained: Tensor) -> Tensor:
     """1 while every layer's distance is explained, and falling to 0 as the worst one's is not."""
-    return (distances / (explained + _TINY)).amax().clamp(min=1) ** -CONSTANTS.severity_power
+    return (distances / (explained + _TINY)).amax(0).clamp(min=1) ** -CONSTANTS.severity_power

@@ -105,7 +105,7 @@ class Auto(Adapter):
         described = describe(*self.basis.analyse(example)[::2]) if self.basis else describe_any(example)
         self.window, self.learnt = Window(described.shape[1], shapes), Sample(shapes)
         self.mix = ClassMix(size, shapes, dense)
-        self.audit, self.class_means = Audit(shapes), ClassMeans(shapes)
+        self.audit, self.class_means = Audit(shapes, dense), ClassMeans(shapes)
         self.memory = LabelMemory(size, shapes) if self.settings.label_memory and not dense else None
         if not (self.has_source or self.alignment):
             self.warn_idle(
@@ -151,7 +151,7 @@ class Auto(Adapter):
             self.memory.calibrate(logits)
         if (
             labels.ndim == 1
-            and len(labels) >= CONSTANTS.images_a_class * len(labels.unique()) > CONSTANTS.images_a_class
+            and _covers_classes(labels)
         ):
             self.audit.source.fill(features, labels)
             self.class_means.calibrate(features, labels)
@@ -210,7 +210,7 @@ class Auto(Adapter):
         if self.filter:
             self.filter.observe(colour, power, familiar, self.mix.weigh(rate, count, self.window.chance))
         audited = weights.maximum(CONSTANTS.repeat_weight * familiar).sum()
-        audit = self.audit.sample.is_due(audited, CONSTANTS.audited_images, self.window.length, kept)
+        audit = self.audit.is_due(audited, self.window.length, kept)
         learn = self.learnt.is_due(count, CONSTANTS.learnt_images, self.window.length, kept)
         due = torch.stack([(learn | audit) & (count > 0), audit & (audited > 0), foreign.any()])
         return coefficients, weights, foreign, usable, kept, due
@@ -260,8 +260,8 @@ class Auto(Adapter):
     @torch.no_grad()
     def compare(self, weights: Tensor, familiar: Tensor, *outputs: Tensor) -> Tensor:
         """Audit the candidates on their logits and features, which come in turns. Returns the batch's share."""
-        scores = [self.audit.scores(self.task, *output) for output in zip(outputs[::2], outputs[1::2], strict=True)]
-        return self.audit.observe(torch.stack(scores), weights.maximum(CONSTANTS.repeat_weight * familiar))
+        pairs = list(zip(outputs[::2], outputs[1::2], strict=True))
+        return self.audit.observe(self.task, pairs, weights.sum(), familiar)
 
     def where_foreign(self, foreign: Tensor, *outputs: Tensor) -> Output:
         """The first `Output` for foreign images, to which the correction does not apply, and the second for the rest."""
@@ -332,3 +332,9 @@ class Auto(Adapter):
         if self._filters() and self.audit.choice and self.filter and self.basis:
             fold_filter(model, self.filter, self.basis)
         return model
+
+
+def _covers_classes(labels: Tensor) -> bool:
+    """Whether these source images can tell their classes apart."""
+    classes = len(labels.unique())
+    return classes > 1 and len(labels) >= CONSTANTS.images_a_class * classes

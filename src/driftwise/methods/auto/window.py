@@ -49,11 +49,11 @@ class Sample(Pool):
         super().__init__(shapes)
         self.credit = nn.Buffer(shapes.zeros())
 
-    def is_due(self, count: Tensor, wanted: int, window: Tensor, kept: Tensor) -> Tensor:
+    def is_due(self, count: Tensor, wanted: Tensor | int, window: Tensor, kept: Tensor) -> Tensor:
         """Whether to take this batch, so as to get `wanted` images in each window's length."""
         self.length.mul_(kept)
         is_short = self.length + count <= wanted
-        credit = self.credit + count * torch.where(is_short, 1, wanted / window.clamp(min=wanted))
+        credit = self.credit + count * torch.where(is_short, 1.0, wanted / window.clamp(min=wanted))
         due = credit >= count.clamp(min=1) - 1e-3
         self.credit.copy_((credit - due * count.clamp(min=1)).clamp(min=self.credit.clamp(max=0)))
         return due
