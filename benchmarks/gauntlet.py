@@ -34,7 +34,7 @@ WITHOUT = {
     "no_filter": (InputFilter, "observe", lambda *_: None),
     "no_alignment": (Auto, "_statistics", lambda _, layers, __: (layers.stored_mean, layers.stored_var)),
     "no_class_means": (ClassMeans, "calibrate", lambda *_: None),
-    "no_memory": (LabelMemory, "forward", lambda _, logits: logits),
+    "no_memory": (LabelMemory, "forward", lambda _, logits, usable: logits),
     "no_change_detection": (Window, "_shrink_at_change", lambda *_: None),
     "no_novelty": (Novelty, "forward", lambda _, layouts, usable: usable.float()),
     "no_gate": ("driftwise.methods.auto.alignment.unexplained_share", lambda *_: 1),

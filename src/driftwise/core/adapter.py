@@ -19,6 +19,7 @@ from driftwise.core.health.monitor import Health, Monitor, Status
 from driftwise.core.input.feeding import feed
 from driftwise.core.input.intake import Intake, Normalization
 from driftwise.core.input.notices import Notices
+from driftwise.core.input.recent import Recent
 from driftwise.core.input.source import Source, SourceData
 from driftwise.core.learning.augmentation import cotta_views
 from driftwise.core.learning.random import Random
@@ -165,7 +166,7 @@ class Adapter(nn.Module):
         self._lock = Lock()
         self._checked_sizes: set[torch.Size] = set()
         self._running = Running(features=features, expected=expected)
-        self._notices = Notices()
+        self._notices, self._recent = Notices(), Recent()
         self._fast = fast
         self._places: Places = {}
         self._initial: State = {}
@@ -243,6 +244,7 @@ class Adapter(nn.Module):
         with self._exclusive():
             self._layout.restore(self._initial)
             self._streams.clear()
+            self._recent = Recent()
             if self.guard:
                 self.guard.healthy = {}
 
@@ -259,9 +261,10 @@ class Adapter(nn.Module):
     def export(self) -> nn.Module:
         """An ordinary frozen module of the model's own class, with the adapted weights and statistics."""
         with self._exclusive():
-            for note in self.export_notes():
-                warnings.warn(note, DriftwiseWarning, stacklevel=2)
-            return self.exported()
+            model, notes = self._export_with_notes()
+        for note in notes:
+            warnings.warn(note, DriftwiseWarning, stacklevel=2)
+        return model
 
     def exported(self) -> nn.Module:
         """The module that `export` returns. Override it to fold more of a method's state into ordinary layers."""
@@ -312,6 +315,12 @@ class Adapter(nn.Module):
     @property
     def _layout(self) -> Layout:
         return Layout(self, self._places, trusting=self.shares_weights)
+
+    def _export_with_notes(self) -> tuple[nn.Module, list[str]]:
+        model, notes = self.exported(), self.export_notes()
+        if notes:
+            notes[-1] += " " + self._recent.export_note(self._streams.active, self.predictor, self._original[0], model)
+        return model, notes
 
     def _exclusive(self) -> AbstractContextManager[None]:
         return self._lock.on(self.intake.mean.device)

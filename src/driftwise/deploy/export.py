@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -30,13 +30,21 @@ class Exported:
     difference: float | None = None
 
 
-def export_model(model: Classifier, adapter: Adapter | None, path: Path) -> Exported:
-    """Write `model`, as `adapter` has changed it, to a .safetensors or an .onnx file."""
+def export_model(model: Classifier, adapter: Adapter | None, path: Path, trial: Iterable[Tensor] = ()) -> Exported:
+    """Write `model`, as `adapter` has changed it, to a .safetensors or an .onnx file.
+
+    What the export loses is measured on the `trial` batches, from which it learns nothing.
+    """
     notes, origin, size = ["No state was given, so this is the model as it came."], {}, model.preprocessing.input_size
     if adapter is not None:
-        model, origin = replace(model, module=adapter.exported()), {"method": adapter.name}
-        notes = ["The export adapts no further. It suits input like the latest that the adapter saw."]
-        notes += adapter.export_notes()
+        if batches := list(trial):
+            going_on = adapter.copy()
+            for batch in batches:
+                going_on(batch)
+            adapter._recent = going_on._recent
+        module, lost = adapter._export_with_notes()
+        model, origin = replace(model, module=module), {"method": adapter.name}
+        notes = ["The export adapts no further. It suits input like the latest that the adapter saw.", *lost]
         if size is None and adapter.shapes is not None:
             size = adapter.shapes.input[-2], adapter.shapes.input[-1]
     if path.suffix.lower() != ".onnx":
@@ -45,13 +53,40 @@ def export_model(model: Classifier, adapter: Adapter | None, path: Path) -> Expo
     if size is None:
         raise DriftwiseError("An ONNX file is for images of one size, and this model brings none. Give --size.")
     difference = _write_onnx(model, size, path, origin)
-    notes.append(
-        f"Preprocessing is not in the graph. It takes (images, {model.preprocessing.channels}, {size[0]}, {size[1]}): "
-        f"images in [0, 1], less {model.preprocessing.mean}, divided by {model.preprocessing.std}."
-    )
+    notes.append(preprocessing_note(model, size))
     if not difference <= ONNX_TOLERANCE:
         notes.append(f"ONNX Runtime differs from torch by more than {ONNX_TOLERANCE}. Check it on your own images.")
     return Exported(tuple(notes), difference)
+
+
+def preprocessing_note(model: Classifier, size: tuple[int, int]) -> str:
+    return (
+        f"Preprocessing is not in the graph. It takes (images, {model.preprocessing.channels}, {size[0]}, {size[1]}): "
+        f"images in [0, 1], less {model.preprocessing.mean}, divided by {model.preprocessing.std}."
+    )
+
+
+def trial_images(model: Classifier, size: tuple[int, int], count: int) -> Tensor:
+    """In [0, 1]. Smooth, like a photograph: white noise drives the logits, and so their rounding, far past what images do."""
+    coarse = torch.rand(count, model.preprocessing.channels, 8, 8, generator=torch.Generator().manual_seed(0))
+    return nn.functional.interpolate(coarse, size, mode="bilinear")
+
+
+@contextmanager
+def writing_onnx(remedy: str) -> Iterator[None]:
+    """Keep the exporter quiet about its own deprecations, and turn its failures into one error."""
+    loggers = {logger: logger.level for logger in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir"))}
+    for logger in loggers:
+        logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except Exception as error:  # The exporter, protobuf and ONNX Runtime share no class of errors.
+        cause = next(iter(str(error.__cause__ or error).strip().splitlines()), type(error).__name__)
+        raise DriftwiseError(f"This model cannot be written as ONNX ({cause}). {remedy}") from error
+    finally:
+        for logger, level in loggers.items():
+            logger.setLevel(level)
 
 
 class _Outputs(nn.Module):
@@ -74,43 +109,19 @@ class _Outputs(nn.Module):
 def _write_onnx(model: Classifier, size: tuple[int, int], path: Path, origin: dict[str, Any]) -> float:
     _, _, runtime = (require(package, "onnx") for package in ("onnx", "onnxscript", "onnxruntime"))
     module = _Outputs(plain_copy(model.module), model.task).to("cpu", torch.float32).eval()
-    # Smooth, like a photograph: white noise drives the logits, and so their rounding, far past what images do.
-    coarse = torch.rand(5, model.preprocessing.channels, 8, 8, generator=torch.Generator().manual_seed(0))
-    images = model.preprocessing.normalize(nn.functional.interpolate(coarse, size, mode="bilinear"))
+    images = model.preprocessing.normalize(trial_images(model, size, 5))
     traced, tried = images[:2], images[2:]
     with torch.no_grad():
         ours = module(tried)
-    try:
-        with _quiet():
-            program = torch.onnx.export(
-                module,
-                (traced,),
-                input_names=["images"],
-                output_names=module.names,
-                dynamic_shapes=({0: "batch"},),
-                verbose=False,
-            )
+    with writing_onnx("Export it as .safetensors."):
+        program = torch.onnx.export(
+            module, (traced,), input_names=["images"], output_names=module.names, dynamic_shapes=({0: "batch"},), verbose=False
+        )
         assert program is not None
         program.model.metadata_props.update(model.card(origin))
         content = program.model_proto.SerializeToString()
         session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
         theirs = session.run(None, {"images": tried.numpy()})
-    except Exception as error:  # The exporter, protobuf and ONNX Runtime share no class of errors.
-        cause = next(iter(str(error.__cause__ or error).strip().splitlines()), type(error).__name__)
-        raise DriftwiseError(f"This model cannot be written as ONNX ({cause}). Export it as .safetensors.") from error
     with atomic_write(path) as temporary:
         temporary.write_bytes(content)
     return float(torch.stack([(torch.from_numpy(a) - b).abs().max() for a, b in zip(theirs, ours, strict=True)]).max())
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter tells of its own deprecations, and of operators that the model does not use."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logger.setLevel(level)

@@ -130,6 +130,8 @@ def _step(adapter: "Adapter", x: Tensor, frames: Frames, rows: list[int]) -> Ten
         if monitor is not None and not adapter.audits_itself:
             monitor.observe(adapter.task, x, logits)
     adapter._note_size(x)
+    if not unused:
+        adapter._recent.note(adapter._streams.active, x, logits)
     adapter.intake.last_frame.fill_(int(frames.checksums[rows[-1]]))
     return logits
 

@@ -37,6 +37,8 @@ class StreamStates(dict[str, StreamState]):
     """The named streams' states. That of the stream without a name is in the adapter's own tensors."""
 
     limit = 1000
+    active: str | None = None
+    """The stream whose state is in the adapter's own tensors for now."""
 
     def __missing__(self, name: str) -> StreamState:
         raise UnknownStream(f"There is no stream {name!r}. A stream begins with its first batch.")
@@ -87,9 +89,11 @@ def active(adapter: "Adapter", name: str | None) -> Iterator[None]:
         yield
         return
     _exchange(adapter, state := adapter._streams[name])
+    adapter._streams.active = name
     try:
         yield
     finally:
+        adapter._streams.active = None
         _exchange(adapter, state)
 
 

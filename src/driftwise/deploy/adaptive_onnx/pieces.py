@@ -59,6 +59,7 @@ def export_piece(
     # torch counts the writes to each tensor.
     pure.changed = [path for path, tensor in after.items() if tensor._version]
     shapes = [None if axis is None else {axis: torch.export.Dim.AUTO} for axis in batch_axes], [None] * len(state)
-    program = torch.onnx.export(pure, inputs, dynamic_shapes=shapes, verbose=False)
+    # The optimiser would drop the addition of any number below 1e-8, and those keep divisions finite.
+    program = torch.onnx.export(pure, inputs, dynamic_shapes=shapes, verbose=False, optimize=False)
     assert program is not None
     return Piece(program.model_proto, tuple(state), tuple(pure.changed)), results

@@ -74,8 +74,8 @@ def _export_pieces(adapter: Auto, x: Tensor, state: dict[str, Tensor]) -> tuple[
         adapter.compare(weights, familiar, *(part[int(each)] for each in Candidate for part in (logits, features)))
         return ()
 
-    def finish(weights: Tensor, foreign: Tensor, kept: Tensor, *outputs: Tensor) -> Sequence[Tensor]:
-        logits = adapter.finish(*adapter.where_foreign(foreign, *outputs), weights, foreign, kept)
+    def finish(weights: Tensor, foreign: Tensor, familiar: Tensor, kept: Tensor, *outputs: Tensor) -> Sequence[Tensor]:
+        logits = adapter.finish(*adapter.where_foreign(foreign, *outputs), weights, foreign, familiar | foreign, kept)
         return (main_tensor(adapter.task.answer(logits)),)
 
     watching, (filtered, weights, foreign, familiar, kept, *_) = export_piece(adapter, watch, [x], [0], state)
@@ -83,8 +83,8 @@ def _export_pieces(adapter: Auto, x: Tensor, state: dict[str, Tensor]) -> tuple[
     correcting, output = export_piece(adapter, adapter.corrected, [filtered, state[_CHOICE]], [0, None], state)
     of_each = [torch.stack([part] * len(Candidate)) for part in output]
     comparing, _ = export_piece(adapter, compare, [weights, familiar, *of_each], [0, 0, 1, 1], state)
-    last = [weights, foreign, kept, *output, *output]
-    finishing, (answer,) = export_piece(adapter, finish, last, [0, 0, None, 0, 0, 0, 0], state)
+    last = [weights, foreign, familiar, kept, *output, *output]
+    finishing, (answer,) = export_piece(adapter, finish, last, [0, 0, 0, None, 0, 0, 0, 0], state)
     return _Pieces(watching, learning, correcting, comparing, finishing), answer
 
 
@@ -107,7 +107,7 @@ def _step(graph: Graph, pieces: _Pieces, x: str) -> str:
     answered = graph.op("And", graph.op("And", learn, all_familiar), follows_all)
     chosen = graph.when(graph.op("Not", answered), lambda branch: output(branch, choice), learnt)
     frozen = graph.when(any_foreign, lambda branch: branch.call(pieces.corrected, x, zero), chosen)
-    (logits,) = graph.call(pieces.finish, weights, foreign, kept, *frozen, *chosen)
+    (logits,) = graph.call(pieces.finish, weights, foreign, familiar, kept, *frozen, *chosen)
     return logits
 
 

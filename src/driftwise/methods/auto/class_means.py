@@ -87,8 +87,10 @@ class ClassMeans(nn.Module):
         blended = blended + (own.logsumexp(1, keepdim=True) - blended.logsumexp(1, keepdim=True))
         return logits.index_copy(1, self.classes, blended)
 
-    def fold_into(self, head: nn.Linear) -> None:
+    def fold_into(self, head: nn.Module, classes: int) -> None:
         """Blend the discriminant into the layer that gives the logits, for features of the usual length."""
+        if not (isinstance(head, nn.Linear) and head.bias is not None and head.out_features == classes):
+            return
         means, length = self._means(), self.totals[4] / self.totals[5]
         directions = means @ self.whitening.T
         theirs = torch.cat([directions / length, -(directions @ self.centre + means.square().sum(1) / 2)[:, None]], 1)

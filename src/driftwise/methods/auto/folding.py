@@ -6,18 +6,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from driftwise.core.model.layers import is_batch_norm
 from driftwise.methods.auto.spectrum import Basis, InputFilter
 
+# Loose enough for a model in half precision.
+_ROUNDING = 1e-2
+
 
 def fold_filter(model: nn.Module, input_filter: InputFilter, basis: Basis) -> None:
-    """Change `model` in place. A model that does not start with a convolution is left as it is."""
-    convolution, norm = _first_layers(model, basis)
-    if convolution is None or (convolution.bias is None and norm is None):
+    """Change `model` in place. It may mix, scale and shift the colours first; any other start is left as it is."""
+    if (first := _first_layers(model, basis)) is None:
         return
-    colours = basis.colours.cpu().double()
-    kernel = torch.einsum("dc,ochw->odhw", colours, convolution.weight.cpu().double())
+    convolution, norm, mixing, shift = first
+    colours, weight = basis.colours.cpu().double(), convolution.weight.cpu().double()
+    kernel = torch.einsum("dc,ec,oehw->odhw", colours, mixing, weight)
     power = basis.per_frequency(input_filter.power.pooled.log()).exp().cpu().double()
     gain = basis.per_frequency(input_filter.log_gain).exp().cpu().double()
     # The filter leaves each image's own mean colour unscaled.
@@ -28,12 +32,13 @@ def fold_filter(model: nn.Module, input_filter: InputFilter, basis: Basis) -> No
     fitted = torch.einsum("dab,odb->oda", torch.linalg.solve(own, filtered), kernel.flatten(2)).view(kernel.shape)
 
     colour, offset = input_filter.colour.pooled.cpu().double(), input_filter.offset.cpu().double()
-    bias = (kernel.sum((2, 3)) @ (colour + offset) - fitted.sum((2, 3)) @ colour).to(convolution.weight)
-    convolution.weight.copy_(torch.einsum("dc,odhw->ochw", colours, fitted))
+    new = torch.einsum("dc,ce,odhw->oehw", colours, mixing.inverse(), fitted)
+    bias = kernel.sum((2, 3)) @ (colour + offset) - fitted.sum((2, 3)) @ colour + (weight - new).sum((2, 3)) @ shift
+    convolution.weight.copy_(new)
     if convolution.bias is not None:
-        convolution.bias.add_(bias)
-    elif norm.running_mean is not None:  # without one, the layer takes the bias out with each batch's mean
-        norm.running_mean.sub_(bias)
+        convolution.bias.add_(bias.to(convolution.bias))
+    elif norm is not None and norm.running_mean is not None:
+        norm.running_mean.sub_(bias.to(norm.running_mean))
 
 
 def _correlations(spectrum: Tensor, convolution: nn.Conv2d) -> Tensor:
@@ -45,23 +50,32 @@ def _correlations(spectrum: Tensor, convolution: nn.Conv2d) -> Tensor:
     return torch.einsum("duv,abu,efv->daebf", spectrum, *cosines).flatten(3).flatten(1, 2)
 
 
-def _first_layers(model: nn.Module, basis: Basis) -> tuple[nn.Conv2d | None, Any]:
-    """The one convolution that reads the input as it comes, and the BatchNorm that reads that one's output."""
+def _first_layers(model: nn.Module, basis: Basis) -> tuple[nn.Conv2d, Any, Tensor, Tensor] | None:
+    """The one convolution that reads the input, the BatchNorm that reads its output, and what is done to the input's
+    colours on the way: a matrix, and then a shift."""
     weight = max(model.parameters(), key=Tensor.numel)
-    x = torch.linspace(0, 1, math.prod(basis.size)).view(1, *basis.size).to(weight)
-    readers: list[tuple[nn.Conv2d, Tensor]] = []
+    x = torch.rand(1, *basis.size, generator=torch.Generator().manual_seed(0)).to(weight)
+    pixels = F.pad(x[0].flatten(1).T.cpu().double(), (0, 1), value=1)
+    readers: list[tuple[nn.Conv2d, Tensor, Tensor]] = []
     norms: list[nn.Module] = []
 
     def note(layer: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-        if isinstance(layer, nn.Conv2d) and torch.equal(inputs[0], x):
-            readers.append((layer, output))
+        if isinstance(layer, nn.Conv2d) and inputs[0].shape == x.shape:
+            seen = inputs[0][0].flatten(1).T.cpu().double()
+            affine = torch.linalg.lstsq(pixels, seen).solution
+            if (pixels @ affine - seen).std() < _ROUNDING * seen.std():
+                readers.append((layer, output, affine))
         elif is_batch_norm(layer) and readers and inputs[0] is readers[0][1]:
             norms.append(layer)
 
     with ExitStack() as hooks:
         for layer in model.modules():
             hooks.enter_context(layer.register_forward_hook(note))
-        model(x)
-    if len(readers) != 1 or readers[0][0].groups != 1 or "weight" not in readers[0][0]._parameters:
-        return None, None
-    return readers[0][0], next(iter(norms), None)
+        model(x.clone())
+    if len(readers) != 1:
+        return None
+    ((convolution, _, affine),) = readers
+    is_plain = convolution.groups == 1 and "weight" in convolution._parameters
+    if not is_plain or torch.linalg.matrix_rank(affine[:-1], rtol=_ROUNDING) < x.shape[1]:
+        return None
+    return convolution, next(iter(norms), None), affine[:-1].T, affine[-1]

@@ -50,13 +50,17 @@ class LabelMemory(nn.Module):
     def calibrate(self, logits: Tensor) -> None:
         self.source_margin.copy_(_mean_margin(logits))
 
-    def forward(self, logits: Tensor) -> Tensor:
-        """The logits, each row moved by what the rows before it say; exactly as they came if there are no runs."""
+    def forward(self, logits: Tensor, usable: Tensor) -> Tensor:
+        """The logits, each row moved by what the rows before it say; exactly as they came if there are no runs.
+
+        A row that is not `usable`, such as a frame of a blackout, neither starts a run nor ends one.
+        """
         count = logits.new_ones(logits.shape[0]).sum()
         top = torch.zeros_like(logits).scatter_(-1, logits.argmax(-1, keepdim=True), CONSTANTS.believed)
         answers = top + (1 - CONSTANTS.believed) / logits.shape[-1]
         probabilities = torch.cat([(logits[:, None] / self.temperatures).softmax(-1), answers[:, None]], 1)
-        odds, log_fits = self._run_chains(probabilities, self._usual_before_each(probabilities, count))
+        used = usable.to(logits.dtype).view(-1, *[1] * self.belief.ndim)
+        odds, log_fits = self._run_chains(probabilities, self._usual_before_each(probabilities, count), used)
         scores = self.scores + log_fits.cumsum(0) - log_fits
         self.scores.add_(log_fits.sum(0)).mul_((1 - 1 / CONSTANTS.scored_images) ** count)
 
@@ -83,20 +87,20 @@ class LabelMemory(nn.Module):
         self.seen.add_(count).clamp_(max=CONSTANTS.usual_images)
         return (1 - CONSTANTS.smoothing) * usual + CONSTANTS.smoothing / classes
 
-    def _run_chains(self, probabilities: Tensor, usual: Tensor) -> tuple[Tensor, Tensor]:
+    def _run_chains(self, probabilities: Tensor, usual: Tensor, used: Tensor) -> tuple[Tensor, Tensor]:
         """For each row and chain: the odds that it gave each class against the usual, and the log of how they paid."""
 
-        def advance(belief: Tensor, row: tuple[Tensor, Tensor]) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-            stays, likelihood = row
+        def advance(belief: Tensor, row: tuple[Tensor, ...]) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+            stays, likelihood, uptake = row
             odds = torch.addcmul(leaves, stays, belief)
             joint = odds * likelihood
             fit = joint.sum(-1, keepdim=True)
-            return belief.lerp(joint / fit, uptake), (odds, fit)
+            return torch.addcmul(belief, joint / fit - belief, uptake), (odds, fit)
 
-        leaves, uptake = 1 - self.stickiness, self.uptake
-        belief, (odds, fits) = _scan(advance, self.belief, (self.stickiness / usual[:, None], probabilities))
+        leaves, rows = 1 - self.stickiness, (self.stickiness / usual[:, None], probabilities, used * self.uptake)
+        belief, (odds, fits) = _scan(advance, self.belief, rows)
         self.belief.copy_(belief)
-        return odds, fits.log()
+        return odds, used * fits.log()
 
 
 def _scan(advance: Callable[..., Any], carried: Tensor, rows: tuple[Tensor, ...]) -> Any:

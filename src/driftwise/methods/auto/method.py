@@ -186,7 +186,7 @@ class Auto(Adapter):
         if any_foreign:
             logits, features = self.where_foreign(batch.foreign, *output(Candidate.FROZEN), logits, features)
         self.features = features
-        logits = self.finish(logits, features, batch.weights, batch.foreign, batch.kept)
+        logits = self.finish(logits, features, batch.weights, batch.foreign, batch.usable, batch.kept)
         if monitor := self.monitor:
             monitor.unusable.logical_or_(~batch.usable.any())
             if not monitor.has_reference:
@@ -273,10 +273,10 @@ class Auto(Adapter):
 
     @captured
     @torch.no_grad()
-    def finish(self, logits: Tensor, features: Tensor, weights: Tensor, foreign: Tensor, kept: Tensor) -> Tensor:
+    def finish(self, logits: Tensor, features: Tensor, weights: Tensor, foreign: Tensor, usable: Tensor, kept: Tensor) -> Tensor:
         if len(self.class_means.classes):
             logits = torch.where(foreign[:, None], logits, self.class_means(logits, features, weights, kept))
-        return self.memory(logits) if self.memory else logits
+        return self.memory(logits, usable) if self.memory else logits
 
     def simplest(self) -> Tensor:
         """For each candidate, the first that does the same."""
@@ -311,8 +311,10 @@ class Auto(Adapter):
         if self._filters() and self.audit.choice:
             notes.append(
                 "auto's input filter is folded into the first convolution only as far as that kernel reaches, and not "
-                "at all if the model starts otherwise. Check the exported model's accuracy."
+                "at all if the model has no such layer. `driftwise export --adaptive` keeps all of it."
             )
+        if self.shapes and self.class_means.weight > 0:
+            notes.append("auto's class means are folded into the last linear layer only roughly, if it has a bias.")
         if self.shapes and self.memory and self.memory.trust.any():
             notes.append("auto's label memory is in use, and an exported model predicts each image on its own.")
         return notes
@@ -331,6 +333,8 @@ class Auto(Adapter):
                 output.fold_into(model, means[output.index], variances[output.index])
         if self._filters() and self.audit.choice and self.filter and self.basis:
             fold_filter(model, self.filter, self.basis)
+        if self.shapes and self.head and self.class_means.weight > 0:
+            self.class_means.fold_into(model.get_submodule(self.head), self.shapes.classes)
         return model
 
 

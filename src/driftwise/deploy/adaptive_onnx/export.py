@@ -1,0 +1,67 @@
+"""Writing the adaptive file, once it has given torch's answers on a short stream."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from driftwise.core import Adapter
+from driftwise.core.files import atomic_write
+from driftwise.deploy.export import Exported, preprocessing_note, trial_images, writing_onnx
+from driftwise.errors import DriftwiseError, require
+from driftwise.methods import Auto
+from driftwise.models.classifier import Classifier
+from driftwise.tasks.outputs import main_tensor
+
+# Of the largest logit. Rounding adds up over a stream, and a wrong graph is off by far more.
+_TOLERANCE = 1e-2
+_TRIAL_BATCHES = (4, 1, 6, 3, 1, 5)
+
+
+def export_adaptive(model: Classifier, adapter: Adapter, path: Path) -> Exported:
+    """Write an ONNX file in which a state of zeros stands for the state that `adapter` has now."""
+    onnx, _, runtime = (require(package, "onnx") for package in ("onnx", "onnxscript", "onnxruntime"))
+    from driftwise.deploy.adaptive_onnx.step import step_model
+
+    if type(adapter) is not Auto:
+        raise DriftwiseError(f"Only auto can adapt inside an ONNX file, not {adapter.name}. Leave out --adaptive.")
+    if model.task == "detection":
+        raise DriftwiseError(
+            "A detector cannot adapt inside an ONNX file, since its boxes are not part of the step. Leave out "
+            "--adaptive, or use driftwise serve."
+        )
+    size: Any = model.preprocessing.input_size or (adapter.shapes and adapter.shapes.input[-2:])
+    if not size:
+        raise DriftwiseError("An ONNX file is for images of one size, and this model brings none. Give --size.")
+    if adapter._dtype != torch.float32:
+        raise DriftwiseError("An adaptive ONNX file is made from a float32 model. Convert the model with .float().")
+
+    images = trial_images(model, size, sum(_TRIAL_BATCHES))
+    # The later ones are dark, so that the correction has something to do.
+    images[len(images) // 3 :] *= 0.3
+    batches = model.preprocessing.normalize(images).split(_TRIAL_BATCHES)
+    in_torch = adapter.copy().to("cpu")
+    in_torch._accept(batches[0])
+    with writing_onnx("Leave out --adaptive, or use driftwise serve."):
+        written = step_model(in_torch, batches[0])
+        onnx.helper.set_model_props(written, model.card({"method": adapter.name, "adaptive": True}))
+        content = written.SerializeToString()
+        session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
+        state = np.zeros(session.get_inputs()[1].shape, np.float32)
+        theirs: list[Tensor] = []
+        for batch in batches:
+            logits, state = session.run(None, {"images": batch.numpy(), "state": state})
+            theirs.append(torch.from_numpy(logits))
+    ours = torch.cat([main_tensor(in_torch(batch)) for batch in batches])
+    difference = float((torch.cat(theirs) - ours).abs().max())
+    if not difference <= _TOLERANCE * max(float(ours.abs().max()), 1):
+        raise DriftwiseError(
+            f"On trial images, the adaptive file differs from torch by {difference:.2g}, so it was not written. Leave "
+            "out --adaptive, or use driftwise serve."
+        )
+    with atomic_write(path) as temporary:
+        temporary.write_bytes(content)
+    how = f"Start each stream with a `state` of {len(state):,} zeros, and pass each `next_state` on as the next `state`."
+    return Exported((how, preprocessing_note(model, size)), difference)
