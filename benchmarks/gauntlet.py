@@ -31,7 +31,7 @@ GROUPS = {"first": FIRST, "wide": WIDE, "set_aside": SET_ASIDE}
 # The ablation: what to put in place of which part.
 WITHOUT = {
     "no_audit": (Audit, "_best", lambda *_: torch.tensor(float(Candidate.ALL_LAYERS))),
-    "no_filter": (InputFilter, "observe", lambda *_: None),
+    "no_filter": (InputFilter, "retune", lambda *_: None),
     "no_alignment": (Auto, "_statistics", lambda _, layers, __: (layers.stored_mean, layers.stored_var)),
     "no_class_means": (ClassMeans, "calibrate", lambda *_: None),
     "no_memory": (LabelMemory, "forward", lambda _, logits, usable: logits),

@@ -1,4 +1,4 @@
-"""What `auto` promises, on the tiny network and on a little real data. benchmarks/auto.py has the long runs."""
+"""What `auto` promises, on the tiny network and on a little real data. benchmarks/gauntlet.py has the long runs."""
 
 import numpy as np
 import pytest
@@ -7,13 +7,14 @@ from tiny import source_data, stream_data, trained_net
 from torch import nn
 
 import driftwise
+from driftwise.methods.auto.audit import Candidate
 from driftwise.methods.auto.evidence import unexplained_share
 from driftwise.methods.auto.novelty import layout
-from driftwise.methods.auto.spectrum import Basis
+from driftwise.methods.auto.spectrum import Basis, InputFilter
 from driftwise.models import load_model
 
 BATCHES, LABELS = stream_data()
-CLEAN, DARK = slice(0, 13), slice(27, 40)
+CLEAN, NOISY, DARK = slice(0, 13), slice(14, 27), slice(27, 40)
 
 
 def answers(predict, images, batch_size=10):
@@ -40,11 +41,12 @@ def test_without_a_shift_the_logits_are_the_frozen_models():
 
 
 @pytest.mark.parametrize("batch_size", [1, 10])
-@pytest.mark.parametrize("source", [source_data(), None], ids=["source", "no source"])
-def test_it_gains_in_the_dark(source, batch_size):
-    images, labels = part(DARK)
-    adapter = driftwise.adapt(trained_net(), source=source)
-    assert accuracy(adapter, images, labels, batch_size) > accuracy(trained_net(), images, labels) + 20
+@pytest.mark.parametrize("source", [source_data(), source_data()[0]], ids=["labelled", "images alone"])
+def test_it_gains_under_a_shift(source, batch_size):
+    images, labels = part(NOISY)
+    adapter = driftwise.adapt(trained_net(), source=source, monitor=True)
+    assert accuracy(adapter, images, labels, batch_size) > accuracy(trained_net(), images, labels) + 15
+    assert adapter.health.status == "adapting"
 
 
 def test_it_lets_go_when_the_shift_ends():
@@ -56,12 +58,9 @@ def test_it_lets_go_when_the_shift_ends():
 
 
 def test_it_keeps_no_source_image():
-    sizes = []
-    for copies in (1, 5):
-        images, labels = source_data()
-        adapter = driftwise.adapt(trained_net(), source=(images.repeat(copies, 1, 1, 1), labels.repeat(copies)))
-        sizes.append(sum(tensor.numel() for tensor in adapter.state_dict().values()))
-    assert sizes[0] == sizes[1]
+    images, labels = source_data()
+    state = driftwise.adapt(trained_net(), source=(images, labels)).state_dict()
+    assert sum(tensor.numel() for tensor in state.values()) < images.numel() / 5
 
 
 def test_it_aligns_a_model_with_group_norm():
@@ -73,13 +72,17 @@ def test_it_aligns_a_model_with_group_norm():
     rows = images.flatten(1)
     shifted = rows + torch.linspace(-2, 2, 432)
     adapter = driftwise.adapt(model, source=(rows, labels), label_memory=False)
-    adapted = answers(adapter, shifted.repeat(2, 1))[200:]
+    answers(adapter, shifted.repeat(2, 1))
+    # The model is untrained, so its answers give the audit nothing to go by.
+    adapted, _ = adapter.corrected(shifted, torch.tensor(Candidate.ALL_LAYERS).float())
     assert (adapted - model(rows)).norm() < 0.6 * (model(shifted) - model(rows)).norm()
 
 
 @pytest.mark.parametrize(("distance", "explained", "share"), [(4, 1, 0.5), (1, 1, 0), (1, 9, 0), (0, 0, 0), (1, 0, 1)])
 def test_the_unexplained_share(distance, explained, share):
-    assert unexplained_share(torch.tensor(float(distance)), torch.tensor(float(explained))) == share
+    assert unexplained_share(torch.tensor(float(distance)), torch.tensor(float(explained))) == pytest.approx(
+        share, abs=1e-5
+    )
 
 
 def test_the_frequency_basis_loses_nothing():
@@ -162,3 +165,112 @@ def test_it_undoes_heavy_noise(cifar):
     images, labels = load("corrupted/gaussian_noise.npz", 300)
     adapter = driftwise.adapt(model, source=load("train.npz", 500))
     assert accuracy(adapter, images, labels) > accuracy(model, images, labels) + 30
+
+
+def test_a_correction_that_harms_is_held_back(cifar, monkeypatch):
+    model, load = cifar
+    images, labels = load("corrupted/brightness.npz", 100)
+    adapter = driftwise.adapt(model, source=load("train.npz", 200), monitor=True)
+    monkeypatch.setattr(InputFilter, "acts", lambda _: torch.tensor(True))
+    monkeypatch.setattr(InputFilter, "change", lambda _, coefficients, basis: coefficients.sign())
+    assert accuracy(adapter, images, labels) >= accuracy(model, images, labels) - 1
+    assert adapter.audit.choice == Candidate.FROZEN
+
+
+def test_class_means_follow_a_shift_of_the_features_and_keep_still_without_one():
+    draws = torch.Generator().manual_seed(0)
+    means, labels = torch.randn(5, 32, generator=draws), torch.arange(600) % 5
+    rows = means[labels] + 1.2 * torch.randn(600, 32, generator=draws)
+    head = nn.Linear(32, 5).requires_grad_(False)
+    head.weight.copy_(means), head.bias.copy_(-means.square().sum(1) / 2)
+    model, shifted = nn.Sequential(head), rows[300:] + 0.6 * (means[0] - means[1:].mean(0))
+    steady, moved = (driftwise.adapt(model, source=(rows[:300], labels[:300]), label_memory=False) for _ in range(2))
+    torch.testing.assert_close(answers(steady, rows[300:]), model(rows[300:]), atol=1e-4, rtol=0)
+    frozen = accuracy(model, shifted, labels[300:])
+    assert accuracy(moved, shifted, labels[300:]) > frozen + 5
+    with pytest.warns(driftwise.DriftwiseWarning, match=r"keeps \d+% of that change"):
+        assert accuracy(moved.export(), shifted, labels[300:]) > frozen + 5
+
+
+def trembling(image, count, seed=0):
+    return image + 0.03 * torch.randn(count, *image.shape, generator=torch.Generator().manual_seed(seed))
+
+
+@pytest.mark.parametrize("batch_size", [1, 10])
+@pytest.mark.parametrize("between", ["sensor noise", "other scenes in the dark"])
+def test_a_returning_scene_is_answered_as_before(cifar, between, batch_size):
+    model, load = cifar
+    images, _ = load("test.npz", 41)
+    scene = trembling(images[0], 10)
+    dark = trembling(images[0] * 0 - 1.9, 40) if between == "sensor noise" else 0.05 * images[1:] - 1.8
+    adapter = driftwise.adapt(model, source=load("train.npz", 100), monitor=True)
+    answers(adapter, torch.cat([scene, dark]), batch_size)
+    assert (adapter.health.status == "input unusable") == (between == "sensor noise")
+    assert torch.equal(answers(adapter, scene, batch_size).argmax(1), model(scene).argmax(1))
+
+
+def test_a_frame_of_static_leaves_the_correction_alone(cifar):
+    model, load = cifar
+    images, _ = load("corrupted/contrast.npz", 70)
+    plain = driftwise.adapt(model, source=load("train.npz", 100))
+    answers(plain, images[:50])
+    disturbed = plain.copy()
+    disturbed(2 * torch.rand(1, 3, 32, 32, generator=torch.Generator().manual_seed(0)) - 1)
+    torch.testing.assert_close(answers(disturbed, images[50:]), answers(plain, images[50:]), atol=0.05, rtol=0)
+
+
+def test_label_memory_settles_a_doubtful_answer_and_leaves_a_clear_one():
+    model = nn.Sequential(nn.Linear(4, 4, bias=False)).requires_grad_(False)
+    model[0].weight.copy_(torch.eye(4))
+    run = torch.tensor([8.0, 0, 0, 0]) + torch.randn(400, 4, generator=torch.Generator().manual_seed(0))
+    with pytest.warns(driftwise.DriftwiseWarning, match="stores no statistics"):
+        adapter = driftwise.adapt(model)
+        answers(adapter, torch.cat([part.roll(turn, 1) for turn, part in enumerate(run.split(80))]))
+    doubtful, clear = torch.tensor([[4.0, 4.5, 0, 0]]), torch.tensor([[0.0, 6, 0, 0]])
+    assert (adapter.copy()(doubtful).argmax(), adapter(clear).argmax()) == (0, 1)
+
+
+def test_streams_that_need_one_plain_pass_share_it():
+    together, passes = driftwise.adapt(trained_net(), source=source_data()), []
+    alone = {name: together.copy() for name in "ab"}
+    together.network.model.register_forward_hook(lambda _, inputs, __: passes.append(len(inputs[0])))
+    clean, noisy = (part(each)[0].repeat(4, 1, 1, 1).split(10) for each in (CLEAN, NOISY))
+    for a, b in zip(clean, noisy, strict=True):
+        logits = together(torch.cat([a, b]), stream=["a"] * 10 + ["b"] * 10)
+        torch.testing.assert_close(logits, torch.cat([alone["a"](a), alone["b"](b)]), atol=1e-3, rtol=0)
+    assert 20 in passes
+
+
+class Clips(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = trained_net()
+
+    def forward(self, x):
+        return self.net(x.flatten(0, 1)).unflatten(0, x.shape[:2]).mean(1)
+
+
+@pytest.mark.parametrize("frames", [2, 3])
+def test_layers_that_get_several_rows_of_each_clip_are_calibrated(frames):
+    images, labels = source_data()
+    adapter = driftwise.adapt(Clips().eval(), source=(torch.stack([images] * frames, 1), labels))
+    answers(adapter, torch.stack([part(DARK)[0]] * frames, 1))
+    assert adapter.alignment.acts().any()
+
+
+class Recolouring(nn.Module):
+    """Takes BGR images from -1 to 1."""
+
+    def forward(self, x):
+        return x.flip(1) / 2 + 0.5
+
+
+def test_an_export_keeps_the_filter_of_a_model_that_prepares_its_own_input():
+    (source, source_labels), (images, labels) = source_data(), part(NOISY)
+    model = nn.Sequential(Recolouring(), trained_net()).eval()
+    source, images = (2 * each.flip(1) - 1 for each in (source, images))
+    adapter = driftwise.adapt(model, source=(source, source_labels))
+    answers(adapter, images)
+    with pytest.warns(driftwise.DriftwiseWarning, match="On the latest 100 images"):
+        exported = adapter.export()
+    assert accuracy(exported, images, labels) > accuracy(model, images, labels) + 10

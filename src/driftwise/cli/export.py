@@ -1,16 +1,31 @@
 """`driftwise export`."""
 
+from itertools import islice
 from pathlib import Path
 
-from driftwise.cli.options import ModelOptions
+from driftwise.cli.options import ModelOptions, names
 from driftwise.cli.output import new_file
 from driftwise.errors import DriftwiseError
 
+_TRIAL_BATCHES, _TRIAL_BATCH = 10, 10
+
 
 def export(
-    *, model: ModelOptions, out: str, state: str | None = None, method: str | None = None, overwrite: bool = False
+    *,
+    model: ModelOptions,
+    out: str,
+    state: str | None = None,
+    method: str | None = None,
+    data: str | None = None,
+    adaptive: bool = False,
+    source: str | None = None,
+    source_domains: str | None = None,
+    columns: str | None = None,
+    multilabel: bool = False,
+    features: str | None = None,
+    overwrite: bool = False,
 ) -> None:
-    """Write an adapted model as a plain frozen one, and say what that cannot carry over.
+    """Write an adapted model as a plain frozen one, or with --adaptive as an ONNX file that goes on adapting.
 
     Name the model as it was named when the state was made.
 
@@ -18,20 +33,46 @@ def export(
         out: The .safetensors or .onnx file to write.
         state: The adapter's file, from predict --state or adapter.save(). Without it, the model is only converted.
         method: file.py:Class, if the state is of a method of your own.
+        data: Recent images, on the first 100 of which to measure how much of the adaptation a frozen export keeps.
+        adaptive: Put auto itself into the ONNX file, which then takes and returns a state.
+        source: For --adaptive: images of the kind that the model was trained on.
+        source_domains: The domains of --source to use, separated by commas.
+        columns: The headings of a manifest as --source, if they are not the usual ones: path=photo,label=species.
+        multilabel: For --adaptive: the model's outputs are independent yes-or-no answers.
+        features: For --adaptive: the module whose input is the features, if that is not the last linear layer.
         overwrite: Replace --out if it exists.
     """
-    target = new_file(out, (".safetensors", ".onnx"), overwrite)
+    if not adaptive and (source or multilabel or features):
+        raise DriftwiseError("--source, --multilabel and --features are for --adaptive. A --state has its own.")
+    if source_domains and not source:
+        raise DriftwiseError("--source-domains chooses among the domains of --source. Give that too.")
+    if data and (adaptive or not state):
+        raise DriftwiseError("--data measures what a frozen export of a --state loses. Here there is nothing to lose.")
+    target = new_file(out, (".onnx",) if adaptive else (".safetensors", ".onnx"), overwrite)
     if target.resolve() in (Path(path).expanduser().resolve() for path in (state, model.model, model.weights) if path):
         raise DriftwiseError(f"{target} is also read: a state needs its original model. Choose another --out.")
 
+    from driftwise.data import Unlabelled
+    from driftwise.deploy import predict
+    from driftwise.deploy.adaptive_onnx.export import export_adaptive
     from driftwise.deploy.export import export_model
     from driftwise.deploy.state_files import load_adapter
     from driftwise.models.classifier import model_flags
     from driftwise.runs.setup import Loader
 
     classifier = Loader().model(model.spec())
-    adapter = None if state is None else load_adapter(Path(state).expanduser(), classifier, method=method)
-    exported = export_model(classifier, adapter, target)
+    state_file = None if state is None else Path(state).expanduser()
+    if adaptive:
+        how = predict.Adaptation(
+            method, {}, source, names(source_domains), columns, features=features, multilabel=multilabel
+        )
+        started = predict._resume(classifier, how, state_file) if state_file else predict._create(classifier, how)
+        exported = export_adaptive(classifier, started, target)
+    else:
+        adapter = state_file and load_adapter(state_file, classifier, method=method)
+        batches = Unlabelled(data).batches(_TRIAL_BATCH, classifier.preprocessing) if data else ()
+        trial = (predict._readable(classifier, batch) for batch in islice(batches, _TRIAL_BATCHES))
+        exported = export_model(classifier, adapter, target, trial)
     if exported.difference is None:
         print(f"Wrote {target}. Use it with: {model_flags(classifier.spec, target)}")
     else:

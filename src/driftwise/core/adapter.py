@@ -62,6 +62,7 @@ class Adapter(nn.Module):
     """Which of "segmentation" and "detection" the method can do. A model of another dense task is refused."""
     audits_itself: ClassVar[bool] = False
     """Whether the method compares its answers with the frozen model's, and so feeds the monitor and needs no guard."""
+    begun: Any = None
     features: Tensor | None = None
     """Those behind the latest step's answers, if the method reads them."""
     shares_weights: ClassVar[bool] = False
@@ -102,6 +103,21 @@ class Adapter(nn.Module):
     def export_notes(self) -> list[str]:
         """What an exported model cannot carry over, besides going on adapting."""
         return []
+
+    def can_share_pass(self) -> bool:
+        """Whether the streams of one batch can share a forward pass. If so, each stream's images go to `begin`, all
+        results of that go to `share_pass`, and each stream's `step` finds its entry from there in `begun`."""
+        return False
+
+    def begin(self, x: Tensor) -> Any:
+        raise NotImplementedError
+
+    def share_pass(self, begun: Sequence[Any]) -> list[Any]:
+        raise NotImplementedError
+
+    def prefers_channels_last(self) -> bool:
+        """Whether to run in that layout on a CPU even without `fast`. It is quicker, and rounds differently."""
+        return False
 
     def status(self) -> Status | None:
         """What a method that `audits_itself` is doing. For the others, the monitor tells."""
@@ -303,7 +319,7 @@ class Adapter(nn.Module):
         device, dtype = self.intake.mean.device, self.intake.mean.dtype
         reduced = self._fast and dtype == torch.float32 and has_bfloat16(device)
         self._running.autocast = self._dtype if self._dtype in HALF_PRECISION else torch.bfloat16 if reduced else None
-        self._running.channels_last = self._fast
+        self._running.channels_last = self._fast or (device.type == "cpu" and self.prefers_channels_last())
         self._checked_sizes.clear()
         for part in self.modules():
             if isinstance(part, Network):
@@ -327,6 +343,7 @@ class Adapter(nn.Module):
 
     def _start_from(self, state: State) -> None:
         """Make this the state that `reset` returns to, and that new streams begin with."""
+        self._streams.live = None
         self._initial = snapshot(state, self._weights())
 
     def _weights(self) -> list[Tensor]:

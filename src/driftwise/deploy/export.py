@@ -115,7 +115,12 @@ def _write_onnx(model: Classifier, size: tuple[int, int], path: Path, origin: di
         ours = module(tried)
     with writing_onnx("Export it as .safetensors."):
         program = torch.onnx.export(
-            module, (traced,), input_names=["images"], output_names=module.names, dynamic_shapes=({0: "batch"},), verbose=False
+            module,
+            (traced,),
+            input_names=["images"],
+            output_names=module.names,
+            dynamic_shapes=({0: "batch"},),
+            verbose=False,
         )
         assert program is not None
         program.model.metadata_props.update(model.card(origin))

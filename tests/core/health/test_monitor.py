@@ -101,3 +101,27 @@ def test_a_long_run_of_one_class_does_not_trip_the_guard(method):
     own, draws = images[labels == 2], torch.Generator().manual_seed(0)
     batches = [own[torch.randperm(len(own), generator=draws)[:10]] for _ in range(150)]
     assert health_after(batches, method, source=(images, labels), guard=True).rollbacks == 0
+
+
+def in_runs():
+    images, labels = source_data()
+    order = labels.argsort(stable=True)
+    return images[order].split(10), labels[order]
+
+
+def test_the_guard_sees_the_harm_of_batch_statistics_on_runs_of_one_class():
+    batches, labels = in_runs()
+    right, statuses = [], []
+    for options in ({"method": "source"}, {"method": "bn1"}, {"method": "bn1", "guard": True}):
+        adapter = driftwise.adapt(trained_net(), monitor=True, **options)
+        right.append(float((torch.cat([adapter(batch) for batch in batches]).argmax(1) == labels).float().mean()))
+        statuses.append(adapter.health.status)
+    assert right[1] < right[0] - 0.3 and right[2] > right[0] - 0.1
+    assert statuses == ["steady", "doing harm", "holding back"]
+
+
+@pytest.mark.parametrize("method", ["auto", "tent"])
+@pytest.mark.parametrize("fault", [torch.zeros_like, lambda x: x[:1].expand_as(x)], ids=["black", "stuck"])
+def test_the_status_says_while_the_input_is_unusable(method, fault):
+    assert health_after([CLEAN[0], fault(CLEAN[1])], method).status == "input unusable"
+    assert health_after([CLEAN[0], fault(CLEAN[1]), CLEAN[2]], method).status != "input unusable"

@@ -29,6 +29,7 @@ class Guard(nn.Module):
         if not logits.isfinite().all():
             # No window needs to fill to see that this state is lost, and the caller still gets an answer.
             self._roll_back(adapter, monitor)
+            adapter.begun = None
             logits = adapter.step(x).detach()
         if adapter.audits_itself:
             return logits

@@ -29,9 +29,9 @@ def feed(adapter: "Adapter", batch: Any, stream: str | Sequence[str] | None) -> 
         return _empty_answer(adapter, x)
     frames = adapter.intake.inspect(x)
     adapter._accept(x)
-    task, answers = adapter.task, {}
+    task, answers, begun = adapter.task, {}, _share_pass(adapter, x, frames, rows_by_name)
     for name, rows in rows_by_name.items():
-        with _in_stream(adapter, name, x):
+        with _in_stream(adapter, name, x), _with_begun(adapter, begun.get(name)):
             good = [row for row in rows if frames.finite[row]]
             if len(good) == len(x):
                 return _answer(adapter, x, frames, good)
@@ -47,6 +47,29 @@ def feed(adapter: "Adapter", batch: Any, stream: str | Sequence[str] | None) -> 
         warnings.warn(message, DriftwiseWarning, stacklevel=5)
         answers |= dict.fromkeys(bad, _no_answer(adapter, x))
     return task.join([answers[row] for row in range(len(x))])
+
+
+def _share_pass(adapter: "Adapter", x: Tensor, frames: Frames, rows_by_name: dict[Any, list[int]]) -> dict[Any, Any]:
+    """Take the streams that have sound images through the first part of their steps together."""
+    names = [name for name, rows in rows_by_name.items() if name in adapter._streams and frames.finite[rows].all()]
+    is_plain = x.shape[1:] in adapter._checked_sizes and not adapter.task.carries_more
+    if len(names) < 2 or not (is_plain and adapter.can_share_pass()):
+        return {}
+    begun = {}
+    for name in names:
+        with streams.active(adapter, name):
+            if not adapter.intake.shows_nothing_new(frames, rows_by_name[name]):
+                begun[name] = adapter.begin(x[rows_by_name[name]])
+    return dict(zip(begun, adapter.share_pass(list(begun.values())), strict=True))
+
+
+@contextmanager
+def _with_begun(adapter: "Adapter", begun: Any) -> Iterator[None]:
+    adapter.begun = begun
+    try:
+        yield
+    finally:
+        adapter.begun = None
 
 
 def _feed_by_size(adapter: "Adapter", images: Sequence[Any], stream: str | Sequence[str] | None) -> Any:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from driftwise.core.state.layout import Scope
@@ -37,8 +38,14 @@ class StreamStates(dict[str, StreamState]):
     """The named streams' states. That of the stream without a name is in the adapter's own tensors."""
 
     limit = 1000
+    live: State | None = None
+    """The adapter's own tensors, once they have been looked up."""
     active: str | None = None
     """The stream whose state is in the adapter's own tensors for now."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy has tensors of its own.
+        return {**vars(self), "live": None}
 
     def __missing__(self, name: str) -> StreamState:
         raise UnknownStream(f"There is no stream {name!r}. A stream begins with its first batch.")
@@ -71,6 +78,7 @@ class StreamStates(dict[str, StreamState]):
             )
 
     def convert(self, convert: Callable[[Tensor], Tensor]) -> None:
+        self.live = None
         for state in self.values():
             state.current = {key: convert(tensor) for key, tensor in state.current.items()}
 
@@ -99,9 +107,12 @@ def active(adapter: "Adapter", name: str | None) -> Iterator[None]:
 
 def _exchange(adapter: "Adapter", state: StreamState) -> None:
     # By value, since compiled and replayed steps are bound to the memory of the adapter's own tensors.
-    for key, tensor in adapter._layout.tensors(Scope.STREAM).items():
-        parked = tensor.clone()
-        tensor.copy_(state.current[key])
-        state.current[key].copy_(parked)
+    live = adapter._streams.live or adapter._layout.tensors(Scope.STREAM)
+    if adapter.shares_weights:
+        adapter._streams.live = live
+    ours, theirs = list(live.values()), [state.current[key] for key in live]
+    parked = [tensor.clone() for tensor in ours]
+    torch._foreach_copy_(ours, theirs)
+    torch._foreach_copy_(theirs, parked)
     if guard := adapter.guard:
         guard.healthy, state.healthy = state.healthy, guard.healthy

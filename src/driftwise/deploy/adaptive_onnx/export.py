@@ -63,5 +63,7 @@ def export_adaptive(model: Classifier, adapter: Adapter, path: Path) -> Exported
         )
     with atomic_write(path) as temporary:
         temporary.write_bytes(content)
-    how = f"Start each stream with a `state` of {len(state):,} zeros, and pass each `next_state` on as the next `state`."
+    how = (
+        f"Start each stream with a `state` of {len(state):,} zeros, and pass each `next_state` on as the next `state`."
+    )
     return Exported((how, preprocessing_note(model, size)), difference)

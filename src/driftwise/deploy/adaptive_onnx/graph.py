@@ -63,7 +63,9 @@ class Graph:
         self.state |= zip(piece.changed, results[count:], strict=True)
         return results[:count]
 
-    def when(self, condition: str, then: Callable[["Graph"], Sequence[str]], otherwise: Sequence[str] = ()) -> list[str]:
+    def when(
+        self, condition: str, then: Callable[["Graph"], Sequence[str]], otherwise: Sequence[str] = ()
+    ) -> list[str]:
         """The results of `then`, and its changes to the state, if `condition` holds. Otherwise the given values."""
         taken, skipped = self._branch(), self._branch()
         results = then(taken)

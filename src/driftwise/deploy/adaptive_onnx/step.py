@@ -18,11 +18,13 @@ from driftwise.methods.auto.method import Batch
 from driftwise.tasks.outputs import main_tensor
 
 _NOT_OF_THE_STEP = ("random.", "intake.", "monitor.", "guard.")
-_CHOICE = "audit.choice"
+_CHOICE, _CHANCE = "audit.choice", "window.chance"
 
 
 class _Pieces(NamedTuple):
     watch: Piece
+    retune: Piece
+    filter: Piece
     learn: Piece
     corrected: Piece
     compare: Piece
@@ -33,6 +35,7 @@ def step_model(adapter: Auto, example: Tensor) -> onnx.ModelProto:
     """A model for images of the size of `example`, which has three or more. Zeros stand for the adapter's present state."""
     found = adapter._layout.find(Scope.STREAM).values()
     state = {path: t.detach() for path, t in found if t.numel() and not path.startswith(_NOT_OF_THE_STEP)}
+    adapter._running.channels_last = False
     pieces, answer = _export_pieces(adapter, example, state)
     initial = torch.cat([example.new_ones(1), *(tensor.flatten() for tensor in state.values())]).numpy()
 
@@ -58,7 +61,9 @@ def step_model(adapter: Auto, example: Tensor) -> onnx.ModelProto:
     outputs = declared(logits=["batch", *answer.shape[1:]], next_state=initial.shape)
     whole = helper.make_graph(graph.nodes, "auto", inputs, outputs, list(graph.weights.values()))
     like = pieces.watch.model
-    return helper.make_model(whole, opset_imports=like.opset_import, ir_version=like.ir_version, producer_name="driftwise")
+    return helper.make_model(
+        whole, opset_imports=like.opset_import, ir_version=like.ir_version, producer_name="driftwise"
+    )
 
 
 def _export_pieces(adapter: Auto, x: Tensor, state: dict[str, Tensor]) -> tuple[_Pieces, Tensor]:
@@ -66,30 +71,40 @@ def _export_pieces(adapter: Auto, x: Tensor, state: dict[str, Tensor]) -> tuple[
 
     def watch(x: Tensor) -> Sequence[Tensor]:
         batch = Batch(*adapter.watch(x))
-        familiar = batch.usable & ~batch.foreign
-        flags = *batch.due.unbind(), familiar.all()
-        return adapter.filtered(x, batch.coefficients), batch.weights, batch.foreign, familiar, batch.kept, *flags
+        return *batch[:-1], *batch.due.unbind(), batch.familiar.all()
+
+    def retune(chance: Tensor) -> Sequence[Tensor]:
+        return (adapter.retune(chance),)
+
+    def apply_filter(x: Tensor, coefficients: Tensor) -> Sequence[Tensor]:
+        return (adapter.filtered(x, coefficients),)
 
     def compare(weights: Tensor, familiar: Tensor, logits: Tensor, features: Tensor) -> Sequence[Tensor]:
         adapter.compare(weights, familiar, *(part[int(each)] for each in Candidate for part in (logits, features)))
         return ()
 
     def finish(weights: Tensor, foreign: Tensor, familiar: Tensor, kept: Tensor, *outputs: Tensor) -> Sequence[Tensor]:
-        logits = adapter.finish(*adapter.where_foreign(foreign, *outputs), weights, foreign, familiar | foreign, kept)
+        logits = adapter.finish(*adapter.where_foreign(foreign, *outputs), weights, foreign, familiar, kept)
         return (main_tensor(adapter.task.answer(logits)),)
 
-    watching, (filtered, weights, foreign, familiar, kept, *_) = export_piece(adapter, watch, [x], [0], state)
+    watching, (coefficients, weights, foreign, familiar, kept, *_) = export_piece(adapter, watch, [x], [0], state)
+    retuning, _ = export_piece(adapter, retune, [state[_CHANCE]], [None], state)
+    filtering, (filtered,) = export_piece(adapter, apply_filter, [x, coefficients], [0, 0], state)
     learning, _ = export_piece(adapter, adapter.learn, [filtered, weights, familiar], [0, 0, 0], state)
     correcting, output = export_piece(adapter, adapter.corrected, [filtered, state[_CHOICE]], [0, None], state)
     of_each = [torch.stack([part] * len(Candidate)) for part in output]
     comparing, _ = export_piece(adapter, compare, [weights, familiar, *of_each], [0, 0, 1, 1], state)
     last = [weights, foreign, familiar, kept, *output, *output]
     finishing, (answer,) = export_piece(adapter, finish, last, [0, 0, 0, None, 0, 0, 0, 0], state)
-    return _Pieces(watching, learning, correcting, comparing, finishing), answer
+    return _Pieces(watching, retuning, filtering, learning, correcting, comparing, finishing), answer
 
 
 def _step(graph: Graph, pieces: _Pieces, x: str) -> str:
-    filtered, weights, foreign, familiar, kept, learn, audit, any_foreign, all_familiar = graph.call(pieces.watch, x)
+    coefficients, weights, foreign, familiar, kept, learn, audit, any_foreign, all_familiar = graph.call(
+        pieces.watch, x
+    )
+    graph.when(learn, lambda branch: branch.call(pieces.retune, branch.state[_CHANCE]), [graph.state[_CHANCE]])
+    (filtered,) = graph.call(pieces.filter, x, coefficients)
     zero, nothing = graph.constant(np.zeros((), np.float32)), [x, x]
 
     def output(branch: Graph, candidate: str) -> list[str]:

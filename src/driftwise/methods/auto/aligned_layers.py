@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from driftwise.core import Statistics
+from driftwise.core.execution.tracing import is_tracing
 from driftwise.core.model.layers import is_batch_norm, is_norm
-from driftwise.core.model.normalization import Call, per_channel
+from driftwise.core.model.normalization import Call
 
 LayerStatistics = Callable[[int, Tensor], tuple[Tensor, Tensor]]
 """From a layer's number and its values (rows, channels, ...) to the mean and variance to normalise them with."""
@@ -22,6 +23,13 @@ class Pass:
 
     stored: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     statistics: LayerStatistics | None = None
+    rows_are_images: bool = True
+    """Whether every layer has so far had one row for each image, so that each image can have statistics of its own."""
+
+    def ask(self, index: int, x: Tensor, call: Call) -> tuple[Tensor, Tensor] | None:
+        if not is_tracing() and len(x) != call.images:
+            self.rows_are_images = False
+        return self.statistics(index, x) if self.statistics else None
 
     def enrol(self, mean: Tensor, var: Tensor) -> int:
         self.stored.append((mean, var))
@@ -45,8 +53,7 @@ class AlignedBatchNorm(Statistics):
         self.shared, self.index = shared, shared.enrol(self.mean, self.var)
 
     def adapt(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-        ask, layer = self.shared.statistics, self.layer
-        mean, var = ask(self.index, x) if ask else (layer.running_mean, layer.running_var)
+        mean, var = self.shared.ask(self.index, x, self.call) or (self.layer.running_mean, self.layer.running_var)
         if mean.ndim == 1:
             return self.normalize(x, mean, var, weight, bias)
         scale = (var + self.eps).rsqrt() * (1 if weight is None else weight)
@@ -55,11 +62,8 @@ class AlignedBatchNorm(Statistics):
 
 def _scaled(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     """`x` (rows, channels, ...) with a scale and a shift for each channel, or for each image and channel."""
-    if scale.ndim == 1:
-        return torch.addcmul(per_channel(shift, x), x, per_channel(scale, x)).to(x.dtype)
-    size = (len(scale), 1, -1, *[1] * (x.ndim - 2))
-    by_image = x.unflatten(0, (len(scale), -1))
-    return torch.addcmul(shift.view(size), by_image, scale.view(size)).flatten(0, 1).to(x.dtype)
+    size = (*scale.shape, *[1] * (x.ndim - 2))
+    return torch.addcmul(shift.view(size), x, scale.view(size)).to(x.dtype)
 
 
 def has_scale_and_shift(layer: nn.Module) -> bool:
@@ -88,11 +92,13 @@ class AlignedOutput(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         (target,) = self._target
         output: Tensor = type(target).forward(target, *args, **kwargs)
-        if self.call.mode == "stored" or self.shared.statistics is None:
+        if self.call.mode == "stored":
             return output
         first = output.shape[1] == self.width and (self.channels_first or output.shape[-1] != self.width)
         values = output if first else output.movedim(-1, 1)
-        mean, var = self.shared.statistics(self.index, values)
+        if (statistics := self.shared.ask(self.index, values, self.call)) is None:
+            return output
+        mean, var = statistics
         values = _scaled(values, scale := var.rsqrt(), -mean * scale)
         return values if first else values.movedim(1, -1)
 

@@ -1,8 +1,11 @@
-"""Measuring each layer on the source data: its statistics, and how far one image and one class move them."""
+"""What `auto` measures on the source data: each statistic, and how far one image and one class move it."""
+
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from driftwise.core.input.source import Source
 from driftwise.core.model.normalization import Call
 from driftwise.methods.auto.alignment import (
     Alignment,
@@ -13,9 +16,63 @@ from driftwise.methods.auto.alignment import (
     image_moments,
     merged,
 )
+from driftwise.methods.auto.constants import CONSTANTS
+from driftwise.methods.auto.novelty import layout
+from driftwise.methods.auto.source_groups import Groups
+
+if TYPE_CHECKING:
+    from driftwise.methods.auto.method import Auto
+
+_BATCH = 25
 
 
-class Calibration:
+@torch.no_grad()
+def learn_source(auto: "Auto", source: Source) -> None:
+    """One pass over a sample of the source data, which calibrates every part."""
+    dense = auto.task.dense
+    rows = source.shuffled(CONSTANTS.dense_source_images if dense else CONSTANTS.source_images)
+    parts = rows.split(1) if dense else rows.tensor_split(max(len(rows) // _BATCH, 1))
+    guesses = [] if source.labelled else [_guess(auto, source, part) for part in parts]
+    listed = torch.cat(guesses) if guesses else source.labelled_rows()[1]
+    groups = Groups(listed, len(rows) / len(listed))
+    layers = LayerCalibration(auto.alignment, auto.network.call) if auto.alignment else None
+    batches = []
+    for index, part in enumerate(parts):
+        x, labels = source.load(part)
+        labels = guesses[index] if guesses else labels
+        members = groups.members(labels)
+        if layers:
+            layers.members = members
+        logits, features = auto._pass(x, layers)
+        auto.blackout(x)
+        batches.append([labels, members, logits.flatten(1, -2).mean(1) if dense else logits, features])
+        if auto.basis:
+            colour, coefficients, power = auto._basis_for(x).analyse(x)
+            batches[-1] += [colour, power, layout(coefficients)]
+
+    labels, members, logits, features, *of_pictures = map(torch.cat, zip(*batches, strict=True))
+    auto.mix.calibrate(logits.softmax(-1), groups.known)
+    if layers:
+        layers.finish(len(groups.known))
+    if auto.novelty and auto.filter:
+        colours, powers, layouts = of_pictures
+        auto.novelty.calibrate(layouts)
+        auto.filter.calibrate(colours, powers, members)
+    if auto.memory:
+        auto.memory.calibrate(logits)
+    if labels.ndim == 1 and 1 < len(labels.unique()) <= len(labels) / CONSTANTS.images_a_class:
+        auto.audit.source.fill(features, labels)
+        auto.class_means.calibrate(features, labels)
+
+
+def _guess(auto: "Auto", source: Source, rows: Tensor) -> Tensor:
+    """The model knows its source images, so its answers can stand for their labels. A dense task needs none."""
+    if auto.task.dense:
+        return auto.window.mean.new_zeros(len(rows), 0, dtype=torch.long)
+    return auto.network(source.images(rows), "stored").argmax(-1)
+
+
+class LayerCalibration:
     """Serves the layers their stored statistics, and records what they see. Set `members` before each batch."""
 
     members: Tensor

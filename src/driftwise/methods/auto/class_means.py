@@ -95,7 +95,9 @@ class ClassMeans(nn.Module):
         directions = means @ self.whitening.T
         theirs = torch.cat([directions / length, -(directions @ self.centre + means.square().sum(1) / 2)[:, None]], 1)
         own = torch.cat([head.weight, head.bias[:, None]], 1).to(theirs)
-        change = self.weight * (self._scale() * (theirs - theirs.mean(0)) - own[self.classes] + own[self.classes].mean(0))
+        change = self.weight * (
+            self._scale() * (theirs - theirs.mean(0)) - own[self.classes] + own[self.classes].mean(0)
+        )
         head.weight[self.classes] += change[:, :-1].to(head.weight)
         head.bias[self.classes] += change[:, -1].to(head.bias)
 

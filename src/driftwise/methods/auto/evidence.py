@@ -19,8 +19,6 @@ class Evidence(NamedTuple):
     """This batch's share of the pool."""
     new_images: Tensor
     """How many independent images this batch is worth."""
-    imbalance: Tensor
-    """0 if the pool has the source's mix of classes, 1 if it may be all of one class."""
     prior_shift: Tensor
     """How much more often than on the source each known class is predicted."""
     allowance: Tensor
@@ -35,7 +33,8 @@ def unexplained_share(squared_distance: Tensor, explained: Tensor) -> Tensor:
 class ClassMix(nn.Module):
     """Tells from the predictions how far the pooled images are from the source's mix of classes.
 
-    The imbalance is the share of the predictions' spread about the source's average that they have in common.
+    The imbalance is the share of the predictions' spread about the source's average that they have in common: 0 for
+    the source's mix, and 1 if the pool may be all of one class.
     """
 
     stored = Stored(
@@ -65,9 +64,12 @@ class ClassMix(nn.Module):
 
     def weigh(self, rate: Tensor, new_images: Tensor, chance: Tensor) -> Evidence:
         """`chance` is one over the effective number of pooled images."""
+        prior_shift = self.prior_shift.flatten()[self.known]
+        return Evidence(rate, new_images, prior_shift, self.allowance(chance))
+
+    def allowance(self, chance: Tensor) -> Tensor:
         by_image = CONSTANTS.chance_margin * (chance + self.source_chance)
-        allowance = torch.stack([by_image, CONSTANTS.class_margin * self.imbalance])
-        return Evidence(rate, new_images, self.imbalance, self.prior_shift.flatten()[self.known], allowance)
+        return torch.stack([by_image, CONSTANTS.class_margin * self.imbalance])
 
     def for_layers(self, evidence: Evidence, distances: Tensor, spreads: Tensor, calibrated: bool) -> Evidence:
         """The plainer the shift, the less is allowed for. `distances` and `spreads` are all layers', at the last step."""

@@ -1,9 +1,9 @@
 """The adapter that puts the parts together."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -24,19 +24,17 @@ from driftwise.methods.auto.aligned_layers import (
 )
 from driftwise.methods.auto.alignment import Alignment, Update
 from driftwise.methods.auto.audit import Audit, Candidate
-from driftwise.methods.auto.calibration import Calibration
+from driftwise.methods.auto.calibration import learn_source
 from driftwise.methods.auto.class_means import ClassMeans
 from driftwise.methods.auto.constants import CONSTANTS
 from driftwise.methods.auto.evidence import ClassMix
 from driftwise.methods.auto.folding import fold_filter
 from driftwise.methods.auto.label_memory import LabelMemory
 from driftwise.methods.auto.novelty import Novelty, layout
-from driftwise.methods.auto.source_groups import Groups
 from driftwise.methods.auto.spectrum import Basis, InputFilter, describe
 from driftwise.methods.auto.window import Sample, Window, describe_any
 from driftwise.tasks import MultiLabel
 
-_SOURCE_BATCH = 25
 Output = tuple[Tensor, Tensor]
 """The logits and the features of one forward pass."""
 
@@ -49,7 +47,9 @@ class Batch(NamedTuple):
     weights: Tensor
     """How far each image counts: 0 if it is a repeat, foreign, or plain noise."""
     foreign: Tensor
-    usable: Tensor
+    """Whether each image is unlike those in the window."""
+    familiar: Tensor
+    """Whether it is neither that nor plain noise."""
     kept: Tensor
     """The share of earlier evidence that still holds."""
     due: Tensor
@@ -113,87 +113,71 @@ class Auto(Adapter):
                 "Pass source=, even images without labels.",
             )
 
-    @torch.no_grad()
     def prepare(self, source: Source) -> None:
-        dense = self.task.dense
-        rows = source.shuffled(CONSTANTS.dense_source_images if dense else CONSTANTS.source_images)
-        parts = rows.split(1) if dense else rows.tensor_split(max(len(rows) // _SOURCE_BATCH, 1))
-        guessed = None
-        if not source.labelled:
-            # The model knows its source images, so its answers can stand for their labels.
-            guessed = [part[:, None][:, :0] if dense else self._guess(source.images(part)) for part in parts]
-        listed = torch.cat(guessed).to(self.window.mean.device) if guessed else source.labelled_rows()[1]
-        groups = Groups(listed, len(rows) / len(listed))
-        calibration = Calibration(self.alignment, self.network.call) if self.alignment else None
-        batches = []
-        for index, part in enumerate(parts):
-            x, labels = source.load(part)
-            labels = guessed[index].to(x.device) if guessed else labels
-            members = groups.members(labels)
-            if calibration:
-                calibration.members = members
-            logits, features = self._pass(x, calibration)
-            self.blackout(x)
-            seen = [labels, members, logits.flatten(1, -2).mean(1) if dense else logits, features]
-            if self.basis:
-                colour, coefficients, power = self._basis_for(x).analyse(x)
-                seen += [colour, power, layout(coefficients)]
-            batches.append(seen)
-        labels, members, logits, features, *pictures = map(torch.cat, zip(*batches, strict=True))
-        self.mix.calibrate(logits.softmax(-1), groups.known)
-        if calibration:
-            calibration.finish(len(groups.known))
-        if self.novelty and self.filter:
-            colours, powers, layouts = pictures
-            self.novelty.calibrate(layouts)
-            self.filter.calibrate(colours, powers, members)
-        if self.memory:
-            self.memory.calibrate(logits)
-        if (
-            labels.ndim == 1
-            and _covers_classes(labels)
-        ):
-            self.audit.source.fill(features, labels)
-            self.class_means.calibrate(features, labels)
-
-    def _guess(self, x: Tensor) -> Tensor:
-        return self.network(x, "stored").argmax(-1)
+        learn_source(self, source)
 
     @torch.no_grad()
     def step(self, x: Tensor) -> Tensor:
-        batch = Batch(*self.watch(x))
+        batch, ready = self.begun or (Batch(*self.watch(x)), None)
         learn, audit, any_foreign = batch.due.tolist()
-        filtered = self.filtered(x, batch.coefficients) if self._filters() else x
         outputs: dict[int, Output] = {}
+        filtered = learnt = None
         if learn:
-            learnt = self.learn(filtered, batch.weights, batch.usable & ~batch.foreign)
+            self.retune(self.window.chance)
+            filtered = self._filtered_if_need_be(x, batch)
+            learnt = self.learn(filtered, batch.weights, batch.familiar)
         # A candidate that adds nothing to the one before it needs no pass of its own.
         simplest = self.simplest().tolist()
-        if learn and simplest[-1] + (not audit) and bool(batch.usable.all()) and not any_foreign:
+        if learnt and batch.familiar.all():
             outputs[simplest[-1]] = learnt
 
         def output(candidate: int) -> Output:
-            if (candidate := simplest[candidate]) not in outputs:
-                outputs[candidate] = self.corrected(filtered, x.new_tensor(candidate)) if candidate else self.frozen(x)
+            nonlocal filtered
+            if (candidate := simplest[candidate]) not in outputs and candidate:
+                filtered = self._filtered_if_need_be(x, batch) if filtered is None else filtered
+                outputs[candidate] = self.corrected(filtered, x.new_tensor(candidate))
+            elif candidate not in outputs:
+                outputs[candidate] = cast(Output, self.frozen(x))
             return outputs[candidate]
 
         if audit:
-            logits, features, *moments = self.frozen(x, self.monitor is not None)
-            outputs[Candidate.FROZEN] = logits, features
-            tensors = [tensor for candidate in Candidate for tensor in output(candidate)]
-            rate = self.compare(batch.weights, batch.usable & ~batch.foreign, *tensors)
-        logits, features = output(int(self.audit.choice))
+            frozen, features, *moments = self.frozen(x, self.monitor is not None)
+            outputs[Candidate.FROZEN] = frozen, features
+            rate = self.compare(batch.weights, batch.familiar, *(part for each in Candidate for part in output(each)))
+        logits, self.features = ready or output(int(self.audit.choice))
         if any_foreign:
-            logits, features = self.where_foreign(batch.foreign, *output(Candidate.FROZEN), logits, features)
-        self.features = features
-        logits = self.finish(logits, features, batch.weights, batch.foreign, batch.usable, batch.kept)
+            logits, self.features = self.where_foreign(batch.foreign, *output(Candidate.FROZEN), logits, self.features)
+        logits = self.finish(logits, self.features, batch.weights, batch.foreign, batch.familiar, batch.kept)
         if monitor := self.monitor:
-            monitor.unusable.logical_or_(~batch.usable.any())
+            monitor.unusable.logical_or_(~(batch.familiar | batch.foreign).any())
             if not monitor.has_reference:
                 monitor.observe(self.task, x, logits)
             elif audit:
-                monitor.compare(self.task, logits, outputs[Candidate.FROZEN][0], moments, rate)
+                monitor.compare(self.task, logits, frozen, moments, rate)
         return logits
+
+    def can_share_pass(self) -> bool:
+        return self.shared.rows_are_images and not (self.executor.compile or self.executor.graph)
+
+    @torch.no_grad()
+    def begin(self, x: Tensor) -> tuple[Batch, tuple[Tensor, ...]]:
+        """The batch and, if one plain pass is all that it needs, that pass's images and statistics."""
+        batch = Batch(*self.watch(x))
+        if batch.due.any():
+            return batch, ()
+        statistics = self._statistics(self.alignment, self.audit.choice) if self.alignment else ()
+        images = self._filtered_if_need_be(x, batch) if self.audit.choice else x
+        return batch, (images, *(part.expand(len(x), -1) for part in statistics))
+
+    @torch.no_grad()
+    def share_pass(self, begun: Sequence[Any]) -> list[Any]:
+        waiting = [inputs for _, inputs in begun if inputs]
+        outputs: Iterator[Output] = iter(())
+        if waiting:
+            images, *statistics = map(torch.cat, zip(*waiting, strict=True))
+            output = self._pass(images, self._from_table(*statistics) if statistics else None)
+            outputs = zip(*(part.split([len(inputs[0]) for inputs in waiting]) for part in output), strict=True)
+        return [(batch, next(outputs) if inputs else None) for batch, inputs in begun]
 
     @captured
     @torch.no_grad()
@@ -206,14 +190,22 @@ class Auto(Adapter):
         else:
             coefficients, descriptions, novelty = x.new_zeros(0), describe_any(x), usable.to(x.dtype)
         weights, foreign, rate, kept = self.window.advance(descriptions, novelty, usable)
-        count, familiar = weights.sum(), (usable & ~foreign).to(x.dtype)
+        count, familiar = weights.sum(), usable & ~foreign
         if self.filter:
-            self.filter.observe(colour, power, familiar, self.mix.weigh(rate, count, self.window.chance))
+            self.filter.observe(colour, power, familiar.to(x.dtype), rate)
         audited = weights.maximum(CONSTANTS.repeat_weight * familiar).sum()
         audit = self.audit.is_due(audited, self.window.length, kept)
         learn = self.learnt.is_due(count, CONSTANTS.learnt_images, self.window.length, kept)
         due = torch.stack([(learn | audit) & (count > 0), audit & (audited > 0), foreign.any()])
-        return coefficients, weights, foreign, usable, kept, due
+        return coefficients, weights, foreign, familiar, kept, due
+
+    @captured
+    @torch.no_grad()
+    def retune(self, chance: Tensor) -> Tensor:
+        """Set the filter anew, as is done before each pass that the layers learn from."""
+        if self.filter:
+            self.filter.retune(self.mix.allowance(chance), self.mix.imbalance)
+        return chance.clone()
 
     @captured
     @torch.no_grad()
@@ -251,10 +243,8 @@ class Auto(Adapter):
     @captured
     @torch.no_grad()
     def corrected(self, filtered: Tensor, candidate: Tensor) -> Output:
-        if self.alignment is None:
-            return self._pass(filtered, None)
-        means, variances = (part.split(self.alignment.widths) for part in self._statistics(self.alignment, candidate))
-        return self._pass(filtered, lambda index, _: (means[index], variances[index]))
+        layers = self.alignment
+        return self._pass(filtered, self._from_table(*self._statistics(layers, candidate)) if layers else None)
 
     @captured
     @torch.no_grad()
@@ -273,10 +263,12 @@ class Auto(Adapter):
 
     @captured
     @torch.no_grad()
-    def finish(self, logits: Tensor, features: Tensor, weights: Tensor, foreign: Tensor, usable: Tensor, kept: Tensor) -> Tensor:
+    def finish(
+        self, logits: Tensor, features: Tensor, weights: Tensor, foreign: Tensor, familiar: Tensor, kept: Tensor
+    ) -> Tensor:
         if len(self.class_means.classes):
             logits = torch.where(foreign[:, None], logits, self.class_means(logits, features, weights, kept))
-        return self.memory(logits, usable) if self.memory else logits
+        return self.memory(logits, familiar | foreign) if self.memory else logits
 
     def simplest(self) -> Tensor:
         """For each candidate, the first that does the same."""
@@ -284,6 +276,9 @@ class Auto(Adapter):
         filters = self.filter.acts()[None] if self.filter else no
         adds = torch.cat([no, filters, self.alignment.acts() if self.alignment else no.expand(2)])
         return (adds * torch.arange(len(Candidate), device=adds.device)).cummax(0).values
+
+    def prefers_channels_last(self) -> bool:
+        return len(self.network.norms) > len(self.outputs)
 
     def status(self) -> Status:
         simplest = self.simplest().tolist() if self.shapes else [0]
@@ -294,6 +289,13 @@ class Auto(Adapter):
     def _pass(self, x: Tensor, statistics: LayerStatistics | None) -> Output:
         with self.shared.using(statistics):
             return logits_and_features(self.network, self.head, x)
+
+    def _from_table(self, mean: Tensor, var: Tensor) -> LayerStatistics:
+        means, variances = (part.split(cast(Alignment, self.alignment).widths, -1) for part in (mean, var))
+        return lambda index, _: (means[index], variances[index])
+
+    def _filtered_if_need_be(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.filtered(x, batch.coefficients) if self._filters() else x
 
     @staticmethod
     def _statistics(alignment: Alignment, candidate: Tensor) -> tuple[Tensor, Tensor]:
@@ -336,9 +338,3 @@ class Auto(Adapter):
         if self.shapes and self.head and self.class_means.weight > 0:
             self.class_means.fold_into(model.get_submodule(self.head), self.shapes.classes)
         return model
-
-
-def _covers_classes(labels: Tensor) -> bool:
-    """Whether these source images can tell their classes apart."""
-    classes = len(labels.unique())
-    return classes > 1 and len(labels) >= CONSTANTS.images_a_class * classes

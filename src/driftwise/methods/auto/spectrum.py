@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from driftwise.core.model.probing import Shapes
 from driftwise.core.state import Stored
 from driftwise.methods.auto.constants import CONSTANTS
-from driftwise.methods.auto.evidence import Evidence, unexplained_share
+from driftwise.methods.auto.evidence import unexplained_share
 from driftwise.methods.auto.source_groups import Groups
 
 BANDS = 10
@@ -42,14 +42,15 @@ class Basis(nn.Module):
         self.columns = nn.Buffer(_cosines(width, like), persistent=False)
         self.row_bands = nn.Buffer(_bands(height, like), persistent=False)
         self.column_bands = nn.Buffer(_bands(width, like), persistent=False)
+        self.row_means = nn.Buffer((self.row_bands / self.row_bands.sum(0)).T, persistent=False)
+        self.column_means = nn.Buffer(self.column_bands / self.column_bands.sum(0), persistent=False)
 
     def analyse(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each image's mean colour (C), its cosine coefficients (C, H, W), and their power (C, bands, bands)."""
         mixed = (self.colours @ x.flatten(2)).view(x.shape)
         colour = mixed.mean((2, 3))
         coefficients = self.rows @ (mixed - colour[..., None, None]) @ self.columns.T
-        rows, columns = (bands / bands.sum(0) for bands in (self.row_bands, self.column_bands))
-        return colour, coefficients, rows.T @ coefficients.square() @ columns
+        return colour, coefficients, self.row_means @ coefficients.square() @ self.column_means
 
     def per_frequency(self, per_band: Tensor) -> Tensor:
         return self.row_bands @ per_band @ self.column_bands.T
@@ -85,11 +86,11 @@ class Matched(nn.Module):
         self.by_class.copy_(of_classes.square().amax(0))
         self.spreads.copy_(torch.stack([of_images.square().mean(), self.by_class.mean()]))
 
-    def shift(self, difference: Tensor, evidence: Evidence) -> Tensor:
+    def shift(self, difference: Tensor, allowance: Tensor, imbalance: Tensor) -> Tensor:
         """The part of `difference` to undo: none unless it stands out as a whole, and never what a class could do."""
         squared = difference.square()
-        whole = unexplained_share(squared.mean(), self.spreads @ evidence.allowance)
-        return difference * unexplained_share(squared, evidence.imbalance * self.by_class) * whole * (2 - whole)
+        whole = unexplained_share(squared.mean(), self.spreads @ allowance)
+        return difference * unexplained_share(squared, imbalance * self.by_class) * whole * (2 - whole)
 
 
 class InputFilter(nn.Module):
@@ -121,12 +122,15 @@ class InputFilter(nn.Module):
     def acts(self) -> Tensor:
         return self.offset.abs().sum() + self.log_gain.abs().sum() > 0
 
-    def observe(self, colour: Tensor, power: Tensor, weights: Tensor, evidence: Evidence) -> None:
+    def observe(self, colour: Tensor, power: Tensor, weights: Tensor, rate: Tensor) -> None:
         shares = weights / weights.sum().clamp(min=1)
-        self.colour.pooled.lerp_(shares @ colour, evidence.rate)
-        self.power.pooled.lerp_((shares @ power.flatten(1)).view(power.shape[1:]) + self.floor, evidence.rate)
-        self.offset.copy_(-self.colour.shift(self.colour.pooled - self.colour.source, evidence))
-        excess = self.power.shift(self._log_amplitude(self.power.pooled), evidence)
+        self.colour.pooled.lerp_(shares @ colour, rate)
+        self.power.pooled.lerp_((shares @ power.flatten(1)).view(power.shape[1:]) + self.floor, rate)
+
+    def retune(self, allowance: Tensor, imbalance: Tensor) -> None:
+        """Set the filter to what the pooled images ask for."""
+        self.offset.copy_(-self.colour.shift(self.colour.pooled - self.colour.source, allowance, imbalance))
+        excess = self.power.shift(self._log_amplitude(self.power.pooled), allowance, imbalance)
         # A change of contrast moves all bands alike, and is simply undone.
         contrast = (-excess[0, _COARSE, _COARSE].mean()).clamp(min=0)
         # Added power is taken for noise, and gets Wiener's gain: the ratio of the powers, not of the amplitudes.
