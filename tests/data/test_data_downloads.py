@@ -137,3 +137,13 @@ def test_a_download_gets_the_usual_permissions(server, tmp_path):
     Download(f"{server.url}/a.json", md5(b"{}")).fetch(tmp_path)
     (tmp_path / "usual").touch()
     assert (tmp_path / "a.json").stat().st_mode == (tmp_path / "usual").stat().st_mode
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+def test_what_is_unpacked_gets_the_usual_permissions_too(server, tmp_path, kind):
+    server.replies.append(archive := packed(kind, "set/a"))
+    Download(f"{server.url}/set.{kind}", md5(archive), unpacks="set").fetch(tmp_path)
+    (tmp_path / "usual").mkdir()
+    (tmp_path / "usual/a").touch()
+    for name in (".", "a"):
+        assert (tmp_path / "set" / name).stat().st_mode == (tmp_path / "usual" / name).stat().st_mode

@@ -69,8 +69,15 @@ def test_roboflows_project_is_no_class(tmp_path):
     assert (data.classes, data.domains[0].labels.tolist()) == (("cat", "dog"), [0])
 
 
-def test_the_german_traffic_signs_table(tmp_path):
-    table = "Filename;Width;Height;Roi.X1;Roi.Y1;Roi.X2;Roi.Y2;ClassId\na.png;60;40;5;5;50;35;16\n"
+@pytest.mark.parametrize(
+    "table",
+    [
+        "Filename;Width;Height;Roi.X1;Roi.Y1;Roi.X2;Roi.Y2;ClassId\na.png;60;40;5;5;50;35;16\n",
+        "Width,Height,Roi.X1,Roi.Y1,Roi.X2,Roi.Y2,ClassId,Path\n60,40,5,5,50,35,16,a.png\n",
+        ",image_path,target,fold\n0,a.png,16,2\n",
+    ],
+)
+def test_tables_as_data_sets_publish_them(tmp_path, table):
     assert read(export(tmp_path, {"a.png": None, "GT.csv": table}) / "GT.csv").domains[0].labels.tolist() == [16]
 
 

@@ -117,9 +117,19 @@ def test_a_latin_1_title_and_a_raw_stream_are_read(tmp_path, name, form):
     assert next(Unlabelled(video).batches(9, Preprocessing())).errors == (None,) * 4
 
 
-def test_an_unknown_codec_is_named(tmp_path):
-    video = write_video(tmp_path / "a.avi", greys(2))
-    video.write_bytes(video.read_bytes().replace(b"FMP4", b"QQQQ"))
+@pytest.mark.parametrize(("name", "codec"), [("a.h264", "libx264"), ("a.mpg", "mpeg2video")])
+def test_other_streams_without_an_index_are_read(tmp_path, name, codec):
+    video = write_video(tmp_path / name, greys(4), codec=codec)
+    assert next(Unlabelled(video).batches(9, Preprocessing())).errors == (None,) * 4
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "tag"),
+    [("a.avi", "mpeg4", b"FMP4"), ("a.mov", "mpeg2video", b"m2v1"), ("a.mkv", "mpeg4", b"V_MP")],
+)
+def test_an_unknown_codec_is_named(tmp_path, name, codec, tag):
+    video = write_video(tmp_path / name, greys(2), codec=codec)
+    video.write_bytes(video.read_bytes().replace(tag, b"QQQQ"))
     with pytest.raises(DriftwiseError, match="codec"):
         items(video)
 
