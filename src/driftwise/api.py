@@ -1,4 +1,4 @@
-"""The two doors to an adapter: making one, and loading one."""
+"""Making an adapter, and loading one."""
 
 import os
 from typing import Any
@@ -21,23 +21,26 @@ def adapt(model: nn.Module, method: str | type[Adapter] = "auto", **options: Any
     Args:
         model: Any trained classifier, segmenter, detector or CLIP-style model. The adapter follows its device and type.
         method: A method's name, an `Adapter` subclass, or `"file.py:Class"`.
-        **options: The method's settings (`lr=1e-3`, ...), and any of these:
+        **options: The method's settings, such as `lr=1e-3`, and any of the arguments below.
 
-            source: Source data as the model takes it: images, `(images, labels)`, a Dataset or a DataLoader.
-            seed: Of the adapter's own random draws.
-            normalization: `(mean, std)`, if the model's input is normalised. Methods that augment need to know.
-            features: The module whose input is the features, if that is not the last `nn.Linear`.
-            multilabel: The model's logits are independent yes-or-no answers.
-            task: "classification", "multilabel", "segmentation", "detection" or "zero_shot", if it is not recognised.
-            scores: For a detector of an unknown kind, a function from its output to (images, boxes, classes) in [0,1].
-            classes: For a CLIP-style model, the names of the classes, or the tokens of a text for each.
-            tokenizer: What turns those names into tokens. By default, the one published with a transformers model.
-            prompt: The text for a class, with {} for its name.
-            augmentation: A function from a batch in [0,1] to another, in place of the method's own.
-            fast: Trade exactness for speed, with bfloat16, channels-last and compilation.
-            graph: On CUDA, replay steps as graphs.
-            monitor: Measure `adapter.health`.
-            guard: Also roll back to the last healthy state on collapse.
+    Keyword Args:
+        source: A sample of the model's training data, in the form that the model takes: images, `(images, labels)`,
+            a Dataset or a DataLoader.
+        seed: The seed of the adapter's own random draws.
+        normalization: `(mean, std)`, if the model's input is normalised. Methods that augment images need it.
+        features: The name of the module whose input is used as features, if that is not the last `nn.Linear`.
+        multilabel: Whether the model's logits are independent yes-or-no answers.
+        task: "classification", "multilabel", "segmentation", "detection" or "zero_shot". By default it is recognised.
+        scores: For a detector of an unknown kind, a function that reads class scores in [0, 1] from its output, with
+            the shape (images, boxes, classes).
+        classes: For a CLIP-style model, the names of the classes, or the tokens of a text for each.
+        tokenizer: The function that turns those names into tokens. By default, that of a transformers model.
+        prompt: The text for a class, with {} for its name.
+        augmentation: A function from one batch in [0, 1] to another, used in place of the method's own augmentation.
+        fast: Trade exactness for speed, with bfloat16, channels-last and compilation.
+        graph: On CUDA, record each step as a graph and replay it.
+        monitor: Measure `adapter.health`.
+        guard: Measure it, and go back to the last healthy state if the adapter collapses.
     """
     return resolve(method)(model, **options)
 
@@ -52,9 +55,10 @@ def load(
     fast: bool = False,
     graph: bool = False,
 ) -> Adapter:
-    """Go on from a saved state. `model` is the model that the adapter was made from, on any device.
+    """Load an adapter that `save` wrote. `model` is the model that it was made from, on any device.
 
     A state file holds no code, so a method, an augmentation or a `scores` function of your own must be passed again.
+    `fast` and `graph` are not stored either, since they depend on the machine.
     """
     placement(model)
     saved, groups = read_state(path, weights_by_digest(unwrap(model)), unwrap(model))

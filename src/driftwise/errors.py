@@ -9,7 +9,7 @@ class DriftwiseError(ValueError):
 
 
 class DriftwiseWarning(UserWarning):
-    """The work goes on, but not quite as it was asked for."""
+    """Something that you should know but that does not stop the work, such as a choice that was made for you."""
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -82,7 +82,7 @@ def reproduce(
         source: Labelled images of the kind that the model was trained on.
         source_domains: The domains of --source, or else of --data, that are the source data.
         probe: Held-out source images, on which forgetting is measured. By default, a tenth of the source data.
-        night: The domains of the night mean.
+        night: The domains that count as night in the day and night accuracies.
         shifted: For the gauntlet: labelled images with a real shift, beside the clean ones of --data.
         streams: A TOML file of streams to run on, written as in a sweep.
         on: Only these streams, separated by commas.
@@ -90,14 +90,14 @@ def reproduce(
         methods: Only these rows, by label or method, separated by commas. Any other method becomes a new row.
         add: Methods to run beside the study's own, such as auto or file.py:Class.
         settings: METHOD.SETTING=VALUE, for every row that does not fix that setting itself.
-        values: For the setting that the study varies, separated by commas.
-        seeds: Separated by commas.
+        values: The values to try for the setting that the study varies, separated by commas.
+        seeds: The seeds to run, separated by commas.
         limit: Use only the first images of each domain, after ordering.
         order: As in `driftwise run`.
         corruptions: As in `driftwise run`.
         batch_size: Images in a batch.
         protocol: Such as reset, which starts each domain afresh.
-        epochs: Of a long-term study.
+        epochs: The number of passes over the images in a long-term study.
         window: The batches over which accuracy over time is averaged.
         device: cpu, cuda, cuda:1, ... By default CUDA, where there is one.
         fast: Trade exactness for speed.

@@ -39,13 +39,13 @@ def train(
     Args:
         out: The .safetensors file to write. It holds the class names and preprocessing too.
         recipe: finetune, artta (CLAD-C and SHIFT-C), core50 or domainnet.
-        epochs: In place of the recipe's.
-        batch_size: In place of the recipe's.
+        epochs: The number of passes over the images, in place of the recipe's.
+        batch_size: Images in a batch, in place of the recipe's.
         lr: In place of the recipe's learning rate.
         hold_out: The share of images kept for validation, in place of the recipe's.
         settings: Any other setting of the recipe, as in --set augmentation=none. Repeatable.
         from_scratch: Start from random weights, not the published ones.
-        seed: Of the new weights, the order, the augmentation and the held-out images.
+        seed: Decides the new weights, the order, the augmentation and the held-out images.
         device: cpu, cuda, cuda:1 and so on. auto takes a GPU if there is one.
         fast: Compute in bfloat16, where the hardware has it.
         overwrite: Replace the file if it exists.

@@ -32,7 +32,8 @@ class Preprocessing:
         mode: "center" fits the shorter side, "border" the longer one (and pads), "squash" both. "within" keeps the
             whole image and its shape, as detectors do: the two numbers of `size` limit its shorter and longer side.
         antialias: False resizes as torch does without antialiasing.
-        mean, std: One number for each channel, or one for all.
+        mean: Subtracted from the image: one number for each channel, or one for all.
+        std: What the image is then divided by, in the same form.
     """
 
     size: tuple[int, int] | None = None

@@ -15,7 +15,10 @@ from driftwise.sweeps.tuning import leaks, search, tuned
 
 @dataclass(frozen=True)
 class SweepResult:
+    """What `run_sweep` returns."""
+
     outcomes: list[Outcome]
+    """Each reported run, with its `job` and either its `result` or its `error`."""
     tries: list[Outcome]
     """The runs on the tuning streams."""
     warnings: list[str]

@@ -36,6 +36,7 @@ class Optimizer(nn.Module):
         return torch.autograd.grad(loss, [*self.trained, *also], allow_unused=True)
 
     def minimize(self, loss: Tensor, skip: Tensor | None = None, lr_scale: float = 1.0) -> None:
+        """Take one step that lowers `loss`, unless the scalar `skip` is true."""
         self.step(self.gradients(loss), skip, lr_scale)
 
     def minimize_with(self, other: "Optimizer", loss: Tensor) -> None:

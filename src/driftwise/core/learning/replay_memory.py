@@ -22,6 +22,7 @@ class Memory(Constant):
         self.labels: Tensor = nn.Buffer(torch.empty(0, dtype=torch.long))
 
     def fill(self, source: Source, size: int, balanced: bool = True) -> None:
+        """Store up to `size` source images with their labels, by default as many of each class."""
         self.store(source, self._balanced_rows(source, size) if balanced else source.shuffled(size))
 
     def store(self, source: Source, rows: Tensor) -> None:

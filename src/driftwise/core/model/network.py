@@ -142,6 +142,16 @@ class Network(nn.Module):
         return twin
 
     def forward(self, x: Tensor, mode: Mode = "observe", mask: Tensor | None = None, views: int = 1) -> Tensor:
+        """The logits for `x`.
+
+        Args:
+            x: A batch, as the model takes it.
+            mode: What the normalisation layers do. "observe" adapts to this batch. "aside" does too, but keeps it out
+                of an export, as suits augmented or replayed images. "recall" uses the statistics kept so far, and
+                "stored" those of the original model.
+            mask: If given, only the rows where it is true shape the statistics.
+            views: The rows are this many batches end to end, each with statistics of its own.
+        """
         output = self.output(x, mode, mask, views)
         logits = self._task(x, output).logits(output).to(x.dtype)
         if self.running.passes is not None:
