@@ -11,14 +11,15 @@ if TYPE_CHECKING:
     from driftwise.api import adapt, load
     from driftwise.checks import check_adapter
     from driftwise.core import Adapter
+    from driftwise.deploy.assess.api import assess
 
 __version__ = "0.1.0"
-__all__ = ["Adapter", "DriftwiseError", "DriftwiseWarning", "adapt", "check_adapter", "load"]
+__all__ = ["Adapter", "DriftwiseError", "DriftwiseWarning", "adapt", "assess", "check_adapter", "load"]
 
 sys.meta_path.append(OldPaths())
 
 # Imported on first use, because torch takes seconds and `driftwise --help` should not.
-_HOMES = {"Adapter": "core", "adapt": "api", "check_adapter": "checks", "load": "api"}
+_HOMES = {"Adapter": "core", "adapt": "api", "assess": "deploy.assess.api", "check_adapter": "checks", "load": "api"}
 
 
 def __getattr__(name: str) -> Any:

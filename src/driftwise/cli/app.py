@@ -13,6 +13,7 @@ from driftwise.errors import DriftwiseError, DriftwiseWarning
 
 COMMANDS = {
     "demo": "Train a small model, drift its images and write a report.",
+    "assess": "Estimate, without labels, whether adapting helps on your images.",
     "run": "Compare adaptation methods with the frozen model on labelled images.",
     "report": "Write the report of a result folder again, from its stored predictions.",
     "predict": "Adapt to unlabelled images or a video, and label them.",

@@ -1,0 +1,1 @@
+"""Telling, without labels, whether adapting helps."""

@@ -1,0 +1,66 @@
+"""What the source images teach: the accuracy estimator, and the limits within which it has been tried."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from driftwise.core import Adapter
+from driftwise.core.health.estimate import AccuracyEstimator, answer_source
+from driftwise.core.input.source import Source, SourceData
+from driftwise.core.learning.random import Random
+from driftwise.core.model.features import find_head
+
+SOURCE_IMAGES = 640
+_UNUSUAL = 0.005
+
+
+@dataclass(frozen=True)
+class SourceFacts:
+    """What decides how far the estimates can be trusted."""
+
+    images: int
+    labelled: bool
+    accuracy: float
+    """The frozen model's, from 0 to 1."""
+    copies: int
+    mistakes: int
+    """The frozen model's, on the copies."""
+    separation: float
+    """The chance that a right answer on a copy scores higher than a wrong one: 0.5 if the score says nothing."""
+
+
+class Calibration:
+    def __init__(self, frozen: Adapter, data: SourceData, progress: Callable[[int, int], None] | None = None) -> None:
+        assert frozen.shapes is not None
+        source = Source(data, frozen.intake, Random(0))
+        self.head = find_head(frozen.predictor, frozen.shapes)
+        self.originals, copies = answer_source(frozen.predictor, self.head, source, SOURCE_IMAGES, progress)
+        self.copies = copies
+        self.estimator = AccuracyEstimator()
+        self.estimator.fit(self.originals, copies, self.head is not None)
+
+        features = torch.cat([self.originals.features, copies.features])
+        self._mean, variance = features.mean(0), features.var(0, correction=0)
+        self._spread = (variance + 0.1 * variance.mean() + 1e-12).sqrt()
+        self._usual = self._distances(features).quantile(features.new_tensor([_UNUSUAL, 1 - _UNUSUAL]))
+
+        scores = self.estimator.scores(copies.logits, copies.features)
+        higher = scores[copies.right, None] > scores[~copies.right]
+        self.facts = SourceFacts(
+            images=len(self.originals.right),
+            labelled=source.labelled,
+            accuracy=float(self.originals.right.float().mean()),
+            copies=len(scores),
+            mistakes=int((~copies.right).sum()),
+            separation=float(higher.float().mean()) if higher.numel() else 0.5,
+        )
+
+    def is_unfamiliar(self, features: Tensor) -> Tensor:
+        """Whether each image lies farther from the middle, or nearer to it, than almost any that was calibrated on."""
+        distances = self._distances(features)
+        return ~((self._usual[0] <= distances) & (distances <= self._usual[1]))
+
+    def _distances(self, features: Tensor) -> Tensor:
+        return ((features - self._mean) / self._spread).norm(dim=1)

@@ -1,0 +1,166 @@
+"""Running the frozen and the adapted model side by side, and keeping a few numbers for each image."""
+
+import heapq
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from functools import partial
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from driftwise.api import adapt
+from driftwise.core import Adapter
+from driftwise.core.health.blackout import Blackout
+from driftwise.core.model.features import logits_and_features
+from driftwise.deploy.assess.calibration import Calibration
+from driftwise.deploy.assess.result import Example
+from driftwise.errors import DriftwiseError
+from driftwise.tasks import Detection, SingleLabel, Task, nested
+
+MOST_TO_LABEL = 500
+_DENSE_EXAMPLES = 8
+# Those arguments of `adapt` that describe the model, and not the method.
+_ABOUT_THE_MODEL = (
+    "source",
+    "normalization",
+    "features",
+    "multilabel",
+    "task",
+    "scores",
+    "classes",
+    "tokenizer",
+    "prompt",
+)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One value for each image, in the order of the stream."""
+
+    disagreement: NDArray[np.float32]
+    """0 or 1 for a classifier; otherwise the share of pixels, objects or labels."""
+    frozen: NDArray[np.float32]
+    """The estimator's value if there is a calibration, or else the task's margin."""
+    adapted: NDArray[np.float32]
+    unfamiliar: NDArray[np.float32]
+    """1 if the image is blank, plain noise, or unlike those of the calibration."""
+    frozen_class: NDArray[np.float32]
+    adapted_class: NDArray[np.float32]
+
+    def __len__(self) -> int:
+        return len(self.disagreement)
+
+    def __getitem__(self, rows: Any) -> "Rows":
+        return Rows(*(getattr(self, column.name)[rows] for column in fields(self)))
+
+
+class Kept(NamedTuple):
+    """An example, with what is needed to show it."""
+
+    example: Example
+    image: Tensor
+    answers: tuple[Any, ...]
+    """A dense model's two answers."""
+
+
+class Comparison:
+    def __init__(
+        self,
+        model: nn.Module,
+        method: str | type[Adapter] = "auto",
+        *,
+        label_count: int = 50,
+        progress: Callable[[str, int, int], None] | None = None,
+        **options: Any,
+    ) -> None:
+        if not (isinstance(label_count, Integral) and 1 <= label_count <= MOST_TO_LABEL):
+            raise DriftwiseError(f"The label count cannot be {label_count!r}. Give a number from 1 to {MOST_TO_LABEL}.")
+        self.adapter = adapt(model, method, **options)
+        self.frozen = adapt(model, "source", **{name: options[name] for name in _ABOUT_THE_MODEL if name in options})
+        self.calibration: Calibration | None = None
+        if self.adapter.has_source and self.adapter.audits_itself and isinstance(self.task, SingleLabel):
+            self.calibration = Calibration(
+                self.frozen, options["source"], progress and partial(progress, "Calibrating")
+            )
+        self.left_out = 0
+        """Images with NaN or infinite values."""
+        self._label_count = label_count
+        self._columns = [array("f") for _ in fields(Rows)]
+        self._kept: list[tuple[float, int, Kept]] = []
+        # Its own stream of draws, so that the sample is independent of a shuffle with the same seed.
+        self._draws = np.random.default_rng([self.adapter.random.seed, 1])
+        self._is_noise = Blackout().to(self.adapter.intake.mean)
+
+    @property
+    def task(self) -> Task:
+        return self.adapter.task
+
+    @property
+    def rows(self) -> Rows:
+        return Rows(*map(np.array, self._columns))
+
+    @property
+    def kept(self) -> list[Kept]:
+        return [kept for *_, kept in sorted(self._kept, reverse=True)]
+
+    @torch.no_grad()
+    def add(self, batch: Tensor, positions: Sequence[int], items: Sequence[str] | None = None) -> list[int]:
+        """Take in the stream's next batch, and return those of its rows that could be used."""
+        x = self.adapter.intake.convert(batch)
+        frames = self.adapter.intake.inspect(x)
+        used = frames.finite.nonzero()[0].tolist()
+        self.left_out += len(x) - len(used)
+        if not used:
+            return used
+        x = x[used]
+        answer = self.adapter(x)
+        task, calibration = self.task, self.calibration
+        adapted = task.logits(answer).to(x.dtype)
+        unfamiliar = self._is_noise(x) | torch.from_numpy(frames.blank[used]).to(x.device)
+        if calibration and (features := self.adapter.features) is not None:
+            frozen_answer = None
+            frozen, frozen_features = logits_and_features(self.frozen.predictor, calibration.head, x, "stored")
+            scores = [calibration.estimator(frozen, frozen_features), calibration.estimator(adapted, features)]
+            unfamiliar |= calibration.is_unfamiliar(features) & calibration.is_unfamiliar(frozen_features)
+        else:
+            frozen = task.logits(frozen_answer := self.frozen(x)).to(x.dtype)
+            scores = [task.margins(logits)[1].nan_to_num() for logits in (frozen, adapted)]
+        classes = [logits.argmax(1) if logits.ndim == 2 else x.new_full((len(x),), -1) for logits in (frozen, adapted)]
+        columns = [
+            part.float().tolist() for part in (_disagreement(task, frozen, adapted), *scores, unfamiliar, *classes)
+        ]
+        for stored, values in zip(self._columns, columns, strict=True):
+            stored.extend(values)
+
+        for index, (row, share, *_, ours, theirs) in enumerate(zip(used, *columns, strict=True)):
+            # The images with the highest of these random keys are a uniform sample, however long the stream.
+            key = self._draws.random() if ours >= 0 else share
+            if share and self._has_room_for(key):
+                answers = [task.take(each, [index], len(x)) for each in (frozen_answer, answer) if task.dense]
+                example = Example(
+                    position=positions[row],
+                    item=items[row] if items else str(positions[row]),
+                    frozen=int(ours) if ours >= 0 else None,
+                    adapted=int(theirs) if ours >= 0 else None,
+                )
+                image, *answers = nested.map_tensors(lambda part: part.to("cpu", copy=True), [batch[row], *answers])
+                heapq.heappush(self._kept, (key, -positions[row], Kept(example, image, tuple(answers))))
+        return used
+
+    def _has_room_for(self, key: float) -> bool:
+        """Makes room, if an example with a lower key can go."""
+        size = self._label_count if isinstance(self.task, SingleLabel) else _DENSE_EXAMPLES
+        if len(self._kept) == size and key > self._kept[0][0]:
+            heapq.heappop(self._kept)
+        return len(self._kept) < size
+
+
+def _disagreement(task: Task, frozen: Tensor, adapted: Tensor) -> Tensor:
+    if isinstance(task, Detection):
+        return task.disagreement(frozen, adapted).nan_to_num(1.0)
+    return (frozen.argmax(-1) != adapted.argmax(-1)).reshape(len(frozen), -1).float().mean(1)

@@ -1,0 +1,230 @@
+"""From each image's numbers to the estimates, their intervals and the verdict. docs/assess.md has the reasoning."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from driftwise.deploy.assess.calibration import SourceFacts
+from driftwise.deploy.assess.comparison import Comparison, Rows
+from driftwise.deploy.assess.result import LEVEL, WORTHWHILE, Assessment, Interval, Part, verdict_for
+from driftwise.errors import DriftwiseError
+
+_Z = NormalDist().inv_cdf((1 + LEVEL) / 2)
+_FEWEST_IMAGES, _FEWEST_DENSE_IMAGES = 100, 10
+_FEWEST_SOURCE_IMAGES, _FEWEST_MISTAKES = 50, 20
+_MEMORISED_FROM = 0.99
+_WEAK_SEPARATION = 0.7
+_MOST_POINTS, _MOST_FOLDERS = 60, 200
+
+# These were set on the development streams of benchmarks/assess.py.
+_STEEPNESS = 3.0
+"""How fast the disagreements go to the model that leads, as its lead grows."""
+_LEAD_ERROR = 0.02
+"""As a share of the disagreement: by this much a lead can be off, however many images there are."""
+_LEAST_KEPT = 0.3
+"""The share of an estimated gain that is counted on."""
+_UNSEEN_LOSS = 1.0
+_LARGEST_LEAD = 1.5
+"""Accuracy cannot move by more than the disagreement, so a lead of this many times that is an artefact."""
+_ERROR_AT_BEST, _ERROR_PER_MISTAKE = 1.5, 0.14
+"""The estimator's standard error in points, and what each point of estimated error rate adds to it."""
+
+
+class Accuracies(NamedTuple):
+    frozen: float
+    adapted: float
+
+
+class Doubt(NamedTuple):
+    reason: str
+    widens: float = 1.0
+    """The intervals of the accuracies, by this factor."""
+    forbids: bool = False
+    """Whether the scores cannot be trusted to tell which model is better."""
+
+
+def conclude(comparison: Comparison, folders: Sequence[str] = ()) -> Assessment:
+    """`folders` names each image's subfolder."""
+    rows, task, calibration = comparison.rows, comparison.task, comparison.calibration
+    if not len(rows):
+        cause = "Every image is unreadable, or has NaN or infinite values" if comparison.left_out else "It is empty"
+        raise DriftwiseError(f"The data has no image to assess. {cause}.")
+    assert comparison.adapter.shapes is not None
+    facts = calibration and calibration.facts
+    result = judge(rows, facts, comparison.adapter.name, task.name, comparison.adapter.shapes.classes)
+    stretches = np.array_split(np.arange(len(rows)), min(max(len(rows) // _fewest_images(task.name), 1), _MOST_POINTS))
+    members: dict[str, list[int]] = {}
+    for row, folder in enumerate(folders):
+        members.setdefault(folder, []).append(row)
+    if len(members) > _MOST_FOLDERS:
+        rest = [members.pop(name) for name in list(members)[_MOST_FOLDERS - 1 :]]
+        members[f"{len(rest):,} more subfolders"] = [row for own in rest for row in own]
+    return replace(
+        result,
+        left_out=comparison.left_out,
+        examples=tuple(kept.example for kept in comparison.kept),
+        over_time=tuple(_part(f"{own[0] + 1}–{own[-1] + 1}", rows[own], facts) for own in stretches),
+        by_folder=tuple(_part(name, rows[own], facts) for name, own in members.items() if len(members) > 1),
+    )
+
+
+def judge(rows: Rows, facts: SourceFacts | None, method: str, task: str, classes: int) -> Assessment:
+    """Without `facts` there was no calibration, and so there are no accuracies."""
+    share = _percent(rows.disagreement)
+    result = Assessment(
+        verdict="unsure", disagreement=share, images=len(rows), method=method, task=task, classes=classes
+    )
+    doubts = _doubts_of_data(rows, task)
+    too_little = any(doubt.forbids for doubt in doubts)
+    if task in ("segmentation", "detection", "multilabel"):
+        result = _by_margin(result, rows, trusted=method == "auto" and task != "multilabel")
+    elif facts is None:
+        cause = "there are no source images" if method == "auto" else "they are calibrated for auto only"
+        reason = f"There are no estimates of accuracy, since {cause}. A few labels can measure the gain."
+        bound = (-share, share)
+        result = replace(result, verdict=verdict_for(None, bound), gain_interval=bound, reasons=(reason,))
+    else:
+        doubts += _doubts_of_source(rows, facts)
+        result = _by_estimates(result, rows, facts, doubts)
+    reasons = (*result.reasons, *(doubt.reason for doubt in doubts))
+    return replace(result, verdict="unsure" if too_little else result.verdict, reasons=reasons)
+
+
+def _by_estimates(result: Assessment, rows: Rows, facts: SourceFacts, doubts: list[Doubt]) -> Assessment:
+    frozen, adapted = accuracies(rows)
+    share, best = result.disagreement, max(frozen, adapted)
+    lead, error = _lead(rows, 10)
+    error = _Z * error + _LEAD_ERROR * share
+    low, high = _gain(lead - error, share, best), _gain(lead + error, share, best)
+    # Natural shifts gain less than their lead says, and corruptions more, so each end is moved outwards.
+    low = max(low * _LEAST_KEPT if low > 0 else low - _LEAST_KEPT * share, -share) - _UNSEEN_LOSS
+    high = high * _LEAST_KEPT if high < 0 else high + _LEAST_KEPT * share
+    interval = (-share, share) if any(each.forbids for each in doubts) else (max(low, -share), min(high, share))
+    verdict, reasons = verdict_for(adapted - frozen, interval), []
+    if verdict == "unsure" and not any(each.forbids for each in doubts):
+        reasons.append("Neither model is clearly ahead where the two disagree. A few labels can settle it.")
+
+    # The threshold is only as exact as the accuracy on the copies, and the shares only as exact as the stream is long.
+    chance = 50 * math.sqrt(0.5 / min(facts.copies, 3 * facts.images) + 0.5 / len(rows))
+    widened = math.prod(doubt.widens for doubt in doubts)
+
+    def around(accuracy: float, behind: float) -> Interval:
+        own = widened * (_ERROR_AT_BEST + _ERROR_PER_MISTAKE * (100 - best))
+        reach = _Z * math.hypot(own, chance * 2 * math.sqrt(best * (100 - best)) / 100, 0.15 * behind)
+        return max(accuracy - reach, 0), min(accuracy + reach, 100)
+
+    return replace(
+        result,
+        verdict=verdict,
+        frozen_accuracy=frozen,
+        frozen_interval=around(frozen, share * (frozen < adapted)),
+        adapted_accuracy=adapted,
+        adapted_interval=around(adapted, share * (adapted < frozen)),
+        gain=adapted - frozen,
+        gain_interval=interval,
+        reasons=tuple(reasons),
+    )
+
+
+def accuracies(rows: Rows) -> Accuracies:
+    """The model that leads keeps its own estimate, and the other's follows from where the two disagree.
+
+    A model that a shift has broken stays sure of its answers, so its own estimate would be far too high.
+    """
+    frozen, adapted = _percent(rows.frozen), _percent(rows.adapted)
+    best, share = max(frozen, adapted), _percent(rows.disagreement)
+    if abs(adapted - frozen) > _LARGEST_LEAD * share:
+        return Accuracies((frozen + adapted) / 2, (frozen + adapted) / 2)
+    gain = _gain(adapted - frozen, share, best)
+    return Accuracies(best - max(gain, 0), best + min(gain, 0))
+
+
+def _gain(lead: float, disagreement: float, best: float) -> float:
+    return disagreement * best / 100 * math.tanh(_STEEPNESS * lead / disagreement) if disagreement else 0.0
+
+
+def _by_margin(result: Assessment, rows: Rows, trusted: bool) -> Assessment:
+    lead, error = _lead(rows, 2)
+    if result.disagreement <= WORTHWHILE:
+        return replace(result, verdict="leave")
+    if trusted and abs(lead) > _Z * error:
+        reason = "The verdict rests on which model gives the clearer answers. `driftwise run` measures it, with labels."
+        return replace(result, verdict="adapt" if lead > 0 else "leave", reasons=(reason,))
+    cause = "Neither model gives clearly sharper answers" if trusted else "No score is known to rank these two models"
+    return replace(result, reasons=(f"{cause}. Label some images, and use `driftwise run`.",))
+
+
+def _lead(rows: Rows, block: int) -> tuple[float, float]:
+    """The adapted model's, in points, with its standard error. Neighbours may be alike, so they count as one."""
+    leads = 100 * (rows.adapted - rows.frozen).astype(float)
+    means = [part.mean() for part in np.array_split(leads, max(len(leads) // block, 1))]
+    return float(leads.mean()), float(np.std(means, ddof=1) / math.sqrt(len(means))) if len(means) > 1 else math.inf
+
+
+def _doubts_of_data(rows: Rows, task: str) -> list[Doubt]:
+    doubts = []
+    if len(rows) < (fewest := _fewest_images(task)):
+        doubts.append(Doubt(f"{len(rows)} images are too few to judge by. Give at least {fewest}.", forbids=True))
+    if (unfamiliar := _percent(rows.unfamiliar)) > 50:
+        reason = (
+            f"{unfamiliar:.0f}% of the images are blank, plain noise, or unlike any that the estimates were "
+            "calibrated on. Check the camera and the preprocessing."
+        )
+        doubts.append(Doubt(reason, widens=3, forbids=True))
+    answers = rows.adapted_class
+    by_chance = np.square(np.unique(answers, return_counts=True)[1] / len(answers)).sum()
+    if len(rows) > 1 and (answers[1:] == answers[:-1]).mean() > (1 + by_chance) / 2 + 1 / math.sqrt(len(rows)):
+        reason = (
+            "The images come in runs of one class, which changes what adapting gains. If they have been sorted, and "
+            "come in another order in the field, shuffle them."
+        )
+        doubts.append(Doubt(reason))
+    return doubts
+
+
+def _doubts_of_source(rows: Rows, facts: SourceFacts) -> list[Doubt]:
+    doubts = []
+    if not facts.labelled:
+        reason = "The source images have no labels, so the estimates take the model to be right on all of them."
+        doubts.append(Doubt(reason, widens=1.5))
+    elif facts.accuracy >= _MEMORISED_FROM:
+        reason = (
+            f"The model is right on {100 * facts.accuracy:.1f}% of the source images, so it may have memorised them. "
+            "The intervals are wider for that. Source images that it was not trained on are better."
+        )
+        doubts.append(Doubt(reason, widens=1.2))
+    if facts.images < _FEWEST_SOURCE_IMAGES:
+        reason = f"{facts.images} source images are too few to calibrate on. Give at least {_FEWEST_SOURCE_IMAGES}."
+        doubts.append(Doubt(reason, widens=1.5, forbids=True))
+    elif min(facts.mistakes, facts.copies - facts.mistakes) < _FEWEST_MISTAKES:
+        reason = (
+            f"The model is wrong on {facts.mistakes} of {facts.copies} corrupted source images, which leaves too "
+            "little to calibrate on. Check that the source images and their labels belong to this model."
+        )
+        doubts.append(Doubt(reason, widens=2, forbids=True))
+    elif facts.separation < _WEAK_SEPARATION:
+        reason = "This model's margins say little about which of its answers are wrong, so the intervals are wider."
+        doubts.append(Doubt(reason, widens=2))
+    if abs(_percent(rows.adapted - rows.frozen)) > _LARGEST_LEAD * _percent(rows.disagreement) + WORTHWHILE:
+        reason = "Adapting changes how sure the model is far more than what it answers, which misleads the estimates."
+        doubts.append(Doubt(reason, widens=1.5, forbids=True))
+    return doubts
+
+
+def _fewest_images(task: str) -> int:
+    return _FEWEST_DENSE_IMAGES if task in ("segmentation", "detection") else _FEWEST_IMAGES
+
+
+def _part(name: str, rows: Rows, facts: SourceFacts | None) -> Part:
+    frozen, adapted = accuracies(rows) if facts else (None, None)
+    share = _percent(rows.disagreement)
+    return Part(name=name, images=len(rows), disagreement=share, frozen_accuracy=frozen, adapted_accuracy=adapted)
+
+
+def _percent(shares: NDArray[np.float32]) -> float:
+    return 100 * float(shares.mean(dtype=np.float64))

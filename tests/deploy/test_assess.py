@@ -1,0 +1,229 @@
+import itertools
+from dataclasses import replace
+from math import comb
+
+import dense_models
+import numpy as np
+import pytest
+import torch
+from pictures import dark_images, write_classes
+from tiny import source_data, stream_data, trained_net
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import ToTensor
+
+import driftwise
+from driftwise import DriftwiseError
+from driftwise.deploy.assess.calibration import SourceFacts
+from driftwise.deploy.assess.comparison import Rows
+from driftwise.deploy.assess.conclusion import judge
+from driftwise.deploy.assess.exact_interval import net_wins_interval
+from driftwise.deploy.assess.field_images import batches_of
+
+DARK, DARK_LABELS = (part[27:].flatten(0, 1) for part in stream_data())
+FACTS = SourceFacts(images=500, labelled=True, accuracy=0.9, copies=500, mistakes=200, separation=0.85)
+
+
+def assess(data, **options):
+    return driftwise.assess(trained_net(), data=data, **{"source": source_data(), **options})
+
+
+@pytest.fixture(scope="module")
+def dark():
+    return assess(DARK)
+
+
+def true_accuracies():
+    adapter = driftwise.adapt(trained_net(), source=source_data())
+    outputs = trained_net()(DARK), torch.cat([adapter(batch) for batch in DARK.split(10)])
+    return [100 * float((logits.argmax(1) == DARK_LABELS).double().mean()) for logits in outputs]
+
+
+def test_a_shift_that_adapting_undoes_gets_adapt(dark):
+    frozen, adapted = true_accuracies()
+    assert adapted - frozen > 10 and dark.verdict == "adapt"
+    assert dark.frozen_interval[0] <= frozen <= dark.frozen_interval[1]
+    assert dark.adapted_interval[0] <= adapted <= dark.adapted_interval[1]
+    assert dark.gain == pytest.approx(dark.adapted_accuracy - dark.frozen_accuracy)
+    assert 0 <= dark.gain_interval[0] <= dark.gain <= dark.gain_interval[1] <= dark.disagreement
+    assert str(dark).startswith("Adapt: auto gains about")
+
+
+def test_unshifted_images_get_leave():
+    result = assess(stream_data()[0][:13].flatten(0, 1))
+    assert result.verdict == "leave" and abs(result.gain) <= 1
+
+
+class Untouchable:
+    def __getattribute__(self, name):
+        if name != "__class__":
+            raise AssertionError("A label was read.")
+        return Untouchable
+
+
+class Trapped(Dataset):
+    targets = labels = property(lambda self: pytest.fail("The labels were read."))
+
+    def __len__(self):
+        return len(DARK)
+
+    def __getitem__(self, row):
+        return DARK[row], Untouchable()
+
+
+def test_no_label_of_the_data_is_read(dark):
+    assert assess(Trapped()) == dark
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        DARK.numpy(),
+        (DARK, Untouchable()),
+        list(DARK),
+        list(DARK.split(10)),
+        [{"pixel_values": batch, "labels": Untouchable()} for batch in DARK.split(10)],
+        DataLoader(TensorDataset(DARK, DARK_LABELS), batch_size=10),
+        DataLoader(TensorDataset(DARK), batch_size=None),
+        DataLoader(Trapped(), batch_size=10, collate_fn=lambda items: tuple(zip(*items, strict=True))),
+    ],
+)
+def test_every_form_of_data_gives_the_same_batches(data):
+    batches, positions = zip(*batches_of(data, 10), strict=True)
+    assert torch.stack(batches).equal(DARK.unflatten(0, (-1, 10)))
+    assert list(itertools.chain(*positions)) == list(range(len(DARK)))
+
+
+def test_an_image_folder_is_not_taken_one_class_after_the_other(tmp_path):
+    folder = ImageFolder(write_classes(tmp_path, 60), ToTensor())
+    order = [row for _, rows in batches_of(folder, 10) for row in rows]
+    assert sorted(order) == list(range(60))
+    assert np.mean(np.diff(np.array(folder.targets)[order]) == 0) < 0.4
+
+
+def test_labels_for_every_disagreement_give_the_true_gain():
+    result = assess(DARK, label_count=500)
+    measured = result.with_labels({position: DARK_LABELS[position] for position in result.to_label})
+    frozen, adapted = true_accuracies()
+    assert (measured.gain, *measured.gain_interval) == pytest.approx([adapted - frozen] * 3)
+    assert measured.adapted_accuracy - measured.frozen_accuracy == pytest.approx(measured.gain)
+
+
+def test_labels_overrule_the_estimate_and_gaps_widen_the_interval(dark):
+    against = {each.position: each.frozen for each in dark.examples[:30]}
+    measured = dark.with_labels(against)
+    assert (measured.verdict, measured.labelled) == ("leave", 30) and measured.gain == -dark.disagreement
+    with_gaps = dark.with_labels(dict(list(against.items())[10:]))
+    assert with_gaps.gain_interval[1] > measured.gain_interval[1] and "10 of the first 30" in with_gaps.reasons[0]
+    for labels in ({}, {-1: 0}, {dark.to_label[0]: 5}, {dark.to_label[0]: "cat"}):
+        with pytest.raises(DriftwiseError, match="label"):
+            dark.with_labels(labels)
+
+
+@pytest.mark.parametrize(("total", "drawn"), [(12, 5), (150, 8)])
+def test_the_interval_holds_in_every_population(total, drawn):
+    intervals = {net: net_wins_interval(total, drawn, net, net, 0.9) for net in range(-drawn, drawn + 1)}
+    samples = [(wins, losses) for wins in range(drawn + 1) for losses in range(drawn + 1 - wins)]
+    coverages = [
+        sum(
+            comb(all_wins, wins) * comb(all_losses, losses) * comb(total - all_wins - all_losses, drawn - wins - losses)
+            for wins, losses in samples
+            if intervals[wins - losses][0] <= all_wins - all_losses <= intervals[wins - losses][1]
+        )
+        / comb(total, drawn)
+        for all_wins in range(total + 1)
+        for all_losses in range(total + 1 - all_wins)
+    ]
+    assert 0.9 <= min(coverages) < 0.97
+
+
+def rows(count=400, differ=0.4, frozen=0.5, adapted=0.75, unfamiliar=0.0):
+    steps = np.arange(count)
+    columns = (steps < differ * count, frozen, adapted, unfamiliar, steps % 5, steps % 5)
+    return Rows(*(np.broadcast_to(column, count).astype(np.float32) for column in columns))
+
+
+def judged(given, facts=FACTS, task="classification"):
+    return judge(given, facts, "auto", task, 5)
+
+
+def test_the_verdict_follows_the_lead():
+    verdicts = [judged(rows(adapted=value)).verdict for value in (0.75, 0.5, 0.25)]
+    assert verdicts == ["adapt", "unsure", "leave"]
+    verdicts = [judged(rows(adapted=value), None, "segmentation").verdict for value in (0.75, 0.5, 0.25)]
+    assert verdicts == ["adapt", "unsure", "leave"]
+
+
+@pytest.mark.parametrize(
+    ("given", "facts", "reason", "verdict"),
+    [
+        (rows(count=60), {}, "60 images are too few", "unsure"),
+        (rows(unfamiliar=1), {}, "unlike any", "unsure"),
+        (rows(differ=0.1), {}, "how sure the model is", "unsure"),
+        (rows(), {"images": 20}, "20 source images are too few", "unsure"),
+        (rows(), {"mistakes": 3}, "too little to calibrate", "unsure"),
+        (rows(), {"accuracy": 1.0}, "memorised", "adapt"),
+        (rows(), {"labelled": False}, "have no labels", "adapt"),
+        (rows(), {"separation": 0.55}, "margins say little", "adapt"),
+    ],
+)
+def test_weak_evidence_widens_the_interval_and_says_why(given, facts, reason, verdict):
+    usual, result = judged(rows()), judged(given, replace(FACTS, **facts))
+    assert not usual.reasons and reason in " ".join(result.reasons) and result.verdict == verdict
+    assert np.ptp(result.adapted_interval) > np.ptp(usual.adapted_interval)
+
+
+def test_a_dead_camera_gets_unsure():
+    result = assess(torch.zeros(100, 3, 12, 12))
+    assert result.verdict == "unsure" and "blank" in " ".join(result.reasons)
+
+
+def test_without_estimates_the_disagreement_still_bounds_the_gain():
+    result = assess(DARK, method="bn1", source=None)
+    assert (result.verdict, result.adapted_accuracy) == ("unsure", None)
+    assert result.gain_interval == (-result.disagreement, result.disagreement)
+    assert result.with_labels({position: DARK_LABELS[position] for position in result.to_label}).verdict == "adapt"
+
+
+def test_images_with_nan_are_left_out_and_positions_still_count_them():
+    spoilt = torch.cat([torch.full((10, 3, 12, 12), torch.nan), dark_images()])
+    result, clean = (assess(data, method="bn1", source=None) for data in (spoilt, dark_images()))
+    assert (result.images, result.left_out) == (100, 10)
+    assert result.to_label == [position + 10 for position in clean.to_label]
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "message"),
+    [
+        ("field/", {}, "use `driftwise assess`"),
+        (["a.png"], {}, "with tensors as images"),
+        ([], {}, "no image to assess"),
+        (DARK * 255, {}, "Divide 0–255 images"),
+        (DARK, {"label_count": 0}, "label count"),
+        (DARK, {"batch_size": 0}, "batch size"),
+        (DARK, {"colour": 1}, "colour"),
+    ],
+)
+def test_bad_input_is_refused_with_a_remedy(data, options, message):
+    with pytest.raises(DriftwiseError, match=message):
+        assess(data, source=None, **options)
+
+
+@pytest.mark.parametrize(
+    "head", [nn.Linear(16, 1), nn.Sequential(nn.Unflatten(1, (16, 1)), nn.Conv1d(16, 5, 1), nn.Flatten())]
+)
+def test_other_heads_and_unlabelled_source_images_get_estimates(head):
+    model = trained_net()
+    model.fc = head
+    result = driftwise.assess(model, source=source_data()[0][:60], data=DARK[:30])
+    assert 0 <= result.adapted_interval[0] <= result.adapted_accuracy <= result.adapted_interval[1] <= 100
+
+
+@pytest.mark.parametrize("kind", ["fcn", "retinanet", "detr"])
+def test_a_dense_model_gets_a_verdict_and_no_accuracy(kind):
+    images = dense_models.pictures(10, 32, 32)
+    same = driftwise.assess(dense_models.build(kind), data=images, method="source", batch_size=1)
+    assert (same.verdict, same.disagreement, same.adapted_accuracy, same.to_label) == ("leave", 0, None, [])
+    result = driftwise.assess(dense_models.build(kind), source=images[:4], data=list(0.2 * images), batch_size=2)
+    assert result.images == 10 and result.task != "classification" and result.gain is None
