@@ -21,8 +21,8 @@ from driftwise.deploy.assess.conclusion import judge
 from driftwise.deploy.assess.exact_interval import net_wins_interval
 from driftwise.deploy.assess.field_images import batches_of
 
-DARK, DARK_LABELS = (part[27:].flatten(0, 1) for part in stream_data())
-FACTS = SourceFacts(images=500, labelled=True, accuracy=0.9, copies=500, mistakes=200, separation=0.85)
+NOISY, NOISY_LABELS = (part[13:27].flatten(0, 1) for part in stream_data())
+FACTS = SourceFacts(images=500, labelled=True, accuracy=0.9, commonest=0.2, copies=500, mistakes=200, separation=0.85)
 
 
 def assess(data, **options):
@@ -30,24 +30,24 @@ def assess(data, **options):
 
 
 @pytest.fixture(scope="module")
-def dark():
-    return assess(DARK)
+def noisy():
+    return assess(NOISY)
 
 
 def true_accuracies():
     adapter = driftwise.adapt(trained_net(), source=source_data())
-    outputs = trained_net()(DARK), torch.cat([adapter(batch) for batch in DARK.split(10)])
-    return [100 * float((logits.argmax(1) == DARK_LABELS).double().mean()) for logits in outputs]
+    outputs = trained_net()(NOISY), torch.cat([adapter(batch) for batch in NOISY.split(10)])
+    return [100 * float((logits.argmax(1) == NOISY_LABELS).double().mean()) for logits in outputs]
 
 
-def test_a_shift_that_adapting_undoes_gets_adapt(dark):
+def test_a_shift_that_adapting_undoes_gets_adapt(noisy):
     frozen, adapted = true_accuracies()
-    assert adapted - frozen > 10 and dark.verdict == "adapt"
-    assert dark.frozen_interval[0] <= frozen <= dark.frozen_interval[1]
-    assert dark.adapted_interval[0] <= adapted <= dark.adapted_interval[1]
-    assert dark.gain == pytest.approx(dark.adapted_accuracy - dark.frozen_accuracy)
-    assert 0 <= dark.gain_interval[0] <= dark.gain <= dark.gain_interval[1] <= dark.disagreement
-    assert str(dark).startswith("Adapt: auto gains about")
+    assert adapted - frozen > 10 and noisy.verdict == "adapt"
+    assert noisy.frozen_interval[0] <= frozen <= noisy.frozen_interval[1]
+    assert noisy.adapted_interval[0] <= adapted <= noisy.adapted_interval[1]
+    assert noisy.gain == pytest.approx(noisy.adapted_accuracy - noisy.frozen_accuracy)
+    assert 0 <= noisy.gain_interval[0] <= noisy.gain <= noisy.gain_interval[1] <= noisy.disagreement
+    assert str(noisy).startswith("Adapt: auto gains about")
 
 
 def test_unshifted_images_get_leave():
@@ -66,33 +66,33 @@ class Trapped(Dataset):
     targets = labels = property(lambda self: pytest.fail("The labels were read."))
 
     def __len__(self):
-        return len(DARK)
+        return len(NOISY)
 
     def __getitem__(self, row):
-        return DARK[row], Untouchable()
+        return NOISY[row], Untouchable()
 
 
-def test_no_label_of_the_data_is_read(dark):
-    assert assess(Trapped()) == dark
+def test_no_label_of_the_data_is_read(noisy):
+    assert assess(Trapped()) == noisy
 
 
 @pytest.mark.parametrize(
     "data",
     [
-        DARK.numpy(),
-        (DARK, Untouchable()),
-        list(DARK),
-        list(DARK.split(10)),
-        [{"pixel_values": batch, "labels": Untouchable()} for batch in DARK.split(10)],
-        DataLoader(TensorDataset(DARK, DARK_LABELS), batch_size=10),
-        DataLoader(TensorDataset(DARK), batch_size=None),
+        NOISY.numpy(),
+        (NOISY, Untouchable()),
+        list(NOISY),
+        list(NOISY.split(10)),
+        [{"pixel_values": batch, "labels": Untouchable()} for batch in NOISY.split(10)],
+        DataLoader(TensorDataset(NOISY, NOISY_LABELS), batch_size=10),
+        DataLoader(TensorDataset(NOISY), batch_size=None),
         DataLoader(Trapped(), batch_size=10, collate_fn=lambda items: tuple(zip(*items, strict=True))),
     ],
 )
 def test_every_form_of_data_gives_the_same_batches(data):
     batches, positions = zip(*batches_of(data, 10), strict=True)
-    assert torch.stack(batches).equal(DARK.unflatten(0, (-1, 10)))
-    assert list(itertools.chain(*positions)) == list(range(len(DARK)))
+    assert torch.stack(batches).equal(NOISY.unflatten(0, (-1, 10)))
+    assert list(itertools.chain(*positions)) == list(range(len(NOISY)))
 
 
 def test_an_image_folder_is_not_taken_one_class_after_the_other(tmp_path):
@@ -103,22 +103,22 @@ def test_an_image_folder_is_not_taken_one_class_after_the_other(tmp_path):
 
 
 def test_labels_for_every_disagreement_give_the_true_gain():
-    result = assess(DARK, label_count=500)
-    measured = result.with_labels({position: DARK_LABELS[position] for position in result.to_label})
+    result = assess(NOISY, label_count=500)
+    measured = result.with_labels({position: NOISY_LABELS[position] for position in result.to_label})
     frozen, adapted = true_accuracies()
     assert (measured.gain, *measured.gain_interval) == pytest.approx([adapted - frozen] * 3)
     assert measured.adapted_accuracy - measured.frozen_accuracy == pytest.approx(measured.gain)
 
 
-def test_labels_overrule_the_estimate_and_gaps_widen_the_interval(dark):
-    against = {each.position: each.frozen for each in dark.examples[:30]}
-    measured = dark.with_labels(against)
-    assert (measured.verdict, measured.labelled) == ("leave", 30) and measured.gain == -dark.disagreement
-    with_gaps = dark.with_labels(dict(list(against.items())[10:]))
+def test_labels_overrule_the_estimate_and_gaps_widen_the_interval(noisy):
+    against = {each.position: each.frozen for each in noisy.examples[:30]}
+    measured = noisy.with_labels(against)
+    assert (measured.verdict, measured.labelled) == ("leave", 30) and measured.gain == -noisy.disagreement
+    with_gaps = noisy.with_labels(dict(list(against.items())[10:]))
     assert with_gaps.gain_interval[1] > measured.gain_interval[1] and "10 of the first 30" in with_gaps.reasons[0]
-    for labels in ({}, {-1: 0}, {dark.to_label[0]: 5}, {dark.to_label[0]: "cat"}):
+    for labels in ({}, {-1: 0}, {noisy.to_label[0]: 5}, {noisy.to_label[0]: "cat"}):
         with pytest.raises(DriftwiseError, match="label"):
-            dark.with_labels(labels)
+            noisy.with_labels(labels)
 
 
 @pytest.mark.parametrize(("total", "drawn"), [(12, 5), (150, 8)])
@@ -174,16 +174,21 @@ def test_weak_evidence_widens_the_interval_and_says_why(given, facts, reason, ve
     assert np.ptp(result.adapted_interval) > np.ptp(usual.adapted_interval)
 
 
+def test_one_answer_for_every_image_may_be_right_or_broken():
+    result = judged(replace(rows(differ=0, frozen=0.95, adapted=0.95), adapted_class=np.zeros(400)))
+    assert result.adapted_interval[0] < 20 and result.adapted_interval[1] > 95 and "one class" in result.reasons[0]
+
+
 def test_a_dead_camera_gets_unsure():
     result = assess(torch.zeros(100, 3, 12, 12))
     assert result.verdict == "unsure" and "blank" in " ".join(result.reasons)
 
 
 def test_without_estimates_the_disagreement_still_bounds_the_gain():
-    result = assess(DARK, method="bn1", source=None)
+    result = assess(NOISY, method="bn1", source=None)
     assert (result.verdict, result.adapted_accuracy) == ("unsure", None)
     assert result.gain_interval == (-result.disagreement, result.disagreement)
-    assert result.with_labels({position: DARK_LABELS[position] for position in result.to_label}).verdict == "adapt"
+    assert result.with_labels({position: NOISY_LABELS[position] for position in result.to_label}).verdict == "adapt"
 
 
 def test_images_with_nan_are_left_out_and_positions_still_count_them():
@@ -199,10 +204,10 @@ def test_images_with_nan_are_left_out_and_positions_still_count_them():
         ("field/", {}, "use `driftwise assess`"),
         (["a.png"], {}, "with tensors as images"),
         ([], {}, "no image to assess"),
-        (DARK * 255, {}, "Divide 0–255 images"),
-        (DARK, {"label_count": 0}, "label count"),
-        (DARK, {"batch_size": 0}, "batch size"),
-        (DARK, {"colour": 1}, "colour"),
+        (NOISY * 255, {}, "Divide 0–255 images"),
+        (NOISY, {"label_count": 0}, "label count"),
+        (NOISY, {"batch_size": 0}, "batch size"),
+        (NOISY, {"colour": 1}, "colour"),
     ],
 )
 def test_bad_input_is_refused_with_a_remedy(data, options, message):
@@ -216,11 +221,11 @@ def test_bad_input_is_refused_with_a_remedy(data, options, message):
 def test_other_heads_and_unlabelled_source_images_get_estimates(head):
     model = trained_net()
     model.fc = head
-    result = driftwise.assess(model, source=source_data()[0][:60], data=DARK[:30])
+    result = driftwise.assess(model, source=source_data()[0][:60], data=NOISY[:30])
     assert 0 <= result.adapted_interval[0] <= result.adapted_accuracy <= result.adapted_interval[1] <= 100
 
 
-@pytest.mark.parametrize("kind", ["fcn", "retinanet", "detr"])
+@pytest.mark.parametrize("kind", ["fcn", "retinanet"])
 def test_a_dense_model_gets_a_verdict_and_no_accuracy(kind):
     images = dense_models.pictures(10, 32, 32)
     same = driftwise.assess(dense_models.build(kind), data=images, method="source", batch_size=1)

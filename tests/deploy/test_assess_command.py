@@ -11,7 +11,7 @@ from tiny import source_data, stream_data, trained_net
 import driftwise
 from driftwise.cli import main
 
-DARK, LABELS = (part[27:].flatten(0, 1) for part in stream_data())
+NOISY, LABELS = (part[13:27].flatten(0, 1) for part in stream_data())
 HOSTILE = "=SUM(1) <b onclick='x'>&amp;"
 # Needs no source images, and so is quick.
 BN1 = ["--method", "bn1", "--classes", "a,b,c,d,e"]
@@ -28,10 +28,10 @@ def result_in(folder):
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
     root = tmp_path_factory.mktemp("assess")
-    for number, image in enumerate(DARK):
+    for number, image in enumerate(NOISY):
         save_picture(image, root / "field" / (HOSTILE if number < 70 else "yard") / f"{number}.png")
     (root / "field/yard/broken.png").write_bytes(b"no image")
-    assert assess(root / "field", root / "out", "--source", write_classes(root / "source")) == 0
+    assert assess(root / "field", root / "out", "--source", write_classes(root / "source"), "--label-count", 30) == 0
     return root
 
 
@@ -56,11 +56,11 @@ def give_back(out, rows, encoding="utf-8", **style):
 
 def test_the_files_hold_the_verdict_and_what_to_label(out):
     result = result_in(out)
-    assert (result["version"], result["verdict"], result["images"], result["left_out"]) == (1, "adapt", 130, 1)
-    assert [(part["name"], part["images"]) for part in result["by_folder"]] == [(HOSTILE, 70), ("yard", 60)]
+    assert (result["version"], result["verdict"], result["images"], result["left_out"]) == (1, "adapt", 140, 1)
+    assert [(part["name"], part["images"]) for part in result["by_folder"]] == [(HOSTILE, 70), ("yard", 70)]
     assert "broken.png" in result["notes"][-1]
     rows = filled(out)
-    assert len(rows) == 50 and all((out / row["picture"]).is_file() and row["either"] < row["or"] for row in rows)
+    assert len(rows) == 30 and all((out / row["picture"]).is_file() and row["either"] < row["or"] for row in rows)
     assert {row["item"].partition("/")[0] for row in rows} == {f"'{HOSTILE}", "yard"}
     names = {"driftwise": driftwise, "model": trained_net(), "source": source_data()}
     exec(result["switch_on"], names)
@@ -72,7 +72,7 @@ def test_the_page_leads_with_the_verdict_and_names_stay_text(out):
     parser = HTMLParser()
     parser.handle_data, parser.handle_starttag = texts.append, lambda _, found: attributes.update(dict(found))
     parser.feed(page := (out / "assessment.html").read_text(encoding="utf-8"))
-    assert "<h1>Adapt: auto gains about" in page and page.count("data:image/jpeg") == 50
+    assert "<h1>Adapt: auto gains about" in page and page.count("data:image/jpeg") == 30
     assert HOSTILE in texts and "onclick" not in attributes
 
 
@@ -84,8 +84,8 @@ def test_the_filled_table_gives_the_measured_gain_however_it_is_saved(out, capsy
         (row["label"] == "abcde"[each["adapted"]]) - (row["label"] == "abcde"[each["frozen"]])
         for row, each in zip(rows, first["examples"], strict=True)
     )
-    assert measured["labelled"] == 50 and measured["gain"] == pytest.approx(first["disagreement"] * net / 50)
-    assert "Measured on 50 labels" in (out / "assessment.html").read_text(encoding="utf-8")
+    assert measured["labelled"] == 30 and measured["gain"] == pytest.approx(first["disagreement"] * net / 30)
+    assert "Measured on 30 labels" in (out / "assessment.html").read_text(encoding="utf-8")
     assert "Adapt: auto" in capsys.readouterr().out
     retyped = [
         {"Label ": f" {row['label'].upper()}", "ITEM": row["item"].lstrip("'"), "Number": f"{row['number']},0", "x": ""}
@@ -101,7 +101,7 @@ def test_the_filled_table_gives_the_measured_gain_however_it_is_saved(out, capsy
         ({"label": "cow"}, "line 2: the model has no class called 'cow'"),
         ({"label": "1"}, "no class called '1'"),
         ({"item": "other.png"}, "not 'other.png'"),
-        ({"number": "51"}, "1 to 50"),
+        ({"number": "31"}, "1 to 30"),
         ({"label": ""}, "no labels yet"),
     ],
 )
@@ -125,7 +125,7 @@ def test_class_folders_have_no_say(tmp_path):
     """The same images in the right and in wrong class folders give the same result, by a method that order affects."""
     results = []
     for name, labels in (("right", LABELS), ("wrong", LABELS.flip(0))):
-        for number, image in enumerate(DARK[:60]):
+        for number, image in enumerate(NOISY[:60]):
             save_picture(image, tmp_path / name / "abcde"[labels[number]] / f"{number}.png")
         assert assess(tmp_path / name, tmp_path / f"{name}-out", *BN1) == 0
         results.append(result := result_in(tmp_path / f"{name}-out"))

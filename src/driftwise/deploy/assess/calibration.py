@@ -24,6 +24,8 @@ class SourceFacts:
     labelled: bool
     accuracy: float
     """The frozen model's, from 0 to 1."""
+    commonest: float
+    """The share of the source images that get the commonest answer."""
     copies: int
     mistakes: int
     """The frozen model's, on the copies."""
@@ -52,6 +54,7 @@ class Calibration:
             images=len(self.originals.right),
             labelled=source.labelled,
             accuracy=float(self.originals.right.float().mean()),
+            commonest=float(self.originals.logits.argmax(1).bincount().max() / len(self.originals.right)),
             copies=len(scores),
             mistakes=int((~copies.right).sum()),
             separation=float(higher.float().mean()) if higher.numel() else 0.5,

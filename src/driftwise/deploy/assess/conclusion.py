@@ -19,6 +19,7 @@ _FEWEST_IMAGES, _FEWEST_DENSE_IMAGES = 100, 10
 _FEWEST_SOURCE_IMAGES, _FEWEST_MISTAKES = 50, 20
 _MEMORISED_FROM = 0.99
 _WEAK_SEPARATION = 0.7
+_ONE_ANSWER_FROM = 0.75
 _MOST_POINTS, _MOST_FOLDERS = 60, 200
 
 # These were set on the development streams of benchmarks/assess.py.
@@ -28,7 +29,8 @@ _LEAD_ERROR = 0.02
 """As a share of the disagreement: by this much a lead can be off, however many images there are."""
 _LEAST_KEPT = 0.3
 """The share of an estimated gain that is counted on."""
-_UNSEEN_LOSS = 1.0
+_UNSEEN_CHANGE = 1.0
+"""Points of gain or loss that may leave no trace in the scores."""
 _LARGEST_LEAD = 1.5
 """Accuracy cannot move by more than the disagreement, so a lead of this many times that is an artefact."""
 _ERROR_AT_BEST, _ERROR_PER_MISTAKE = 1.5, 0.14
@@ -46,6 +48,8 @@ class Doubt(NamedTuple):
     """The intervals of the accuracies, by this factor."""
     forbids: bool = False
     """Whether the scores cannot be trusted to tell which model is better."""
+    as_low_as: float = 100.0
+    """An accuracy that the intervals must reach down to."""
 
 
 def conclude(comparison: Comparison, folders: Sequence[str] = ()) -> Assessment:
@@ -102,8 +106,8 @@ def _by_estimates(result: Assessment, rows: Rows, facts: SourceFacts, doubts: li
     error = _Z * error + _LEAD_ERROR * share
     low, high = _gain(lead - error, share, best), _gain(lead + error, share, best)
     # Natural shifts gain less than their lead says, and corruptions more, so each end is moved outwards.
-    low = max(low * _LEAST_KEPT if low > 0 else low - _LEAST_KEPT * share, -share) - _UNSEEN_LOSS
-    high = high * _LEAST_KEPT if high < 0 else high + _LEAST_KEPT * share
+    low = max(low * _LEAST_KEPT if low > 0 else low - _LEAST_KEPT * share, -share) - _UNSEEN_CHANGE
+    high += _LEAST_KEPT * share + _UNSEEN_CHANGE
     interval = (-share, share) if any(each.forbids for each in doubts) else (max(low, -share), min(high, share))
     verdict, reasons = verdict_for(adapted - frozen, interval), []
     if verdict == "unsure" and not any(each.forbids for each in doubts):
@@ -116,7 +120,7 @@ def _by_estimates(result: Assessment, rows: Rows, facts: SourceFacts, doubts: li
     def around(accuracy: float, behind: float) -> Interval:
         own = widened * (_ERROR_AT_BEST + _ERROR_PER_MISTAKE * (100 - best))
         reach = _Z * math.hypot(own, chance * 2 * math.sqrt(best * (100 - best)) / 100, 0.15 * behind)
-        return max(accuracy - reach, 0), min(accuracy + reach, 100)
+        return max(min([accuracy - reach, *(doubt.as_low_as for doubt in doubts)]), 0), min(accuracy + reach, 100)
 
     return replace(
         result,
@@ -210,7 +214,15 @@ def _doubts_of_source(rows: Rows, facts: SourceFacts) -> list[Doubt]:
     elif facts.separation < _WEAK_SEPARATION:
         reason = "This model's margins say little about which of its answers are wrong, so the intervals are wider."
         doubts.append(Doubt(reason, widens=2))
-    if abs(_percent(rows.adapted - rows.frozen)) > _LARGEST_LEAD * _percent(rows.disagreement) + WORTHWHILE:
+    commonest = np.unique(rows.adapted_class, return_counts=True)[1].max() / len(rows)
+    if commonest > max(_ONE_ANSWER_FROM, (1 + facts.commonest) / 2):
+        reason = (
+            f"The model gives one class to {100 * commonest:.0f}% of the images. Unless most are of that class, the "
+            "shift has broken it, and the estimates are far too high. Look at a few."
+        )
+        doubts.append(Doubt(reason, as_low_as=50 * facts.commonest))
+    share = _percent(rows.disagreement)
+    if share > WORTHWHILE and abs(_percent(rows.adapted - rows.frozen)) > _LARGEST_LEAD * share + WORTHWHILE:
         reason = "Adapting changes how sure the model is far more than what it answers, which misleads the estimates."
         doubts.append(Doubt(reason, widens=1.5, forbids=True))
     return doubts

@@ -42,7 +42,7 @@ def batches_of(data: Any, size: int) -> Iterator[tuple[Tensor, Sequence[int]]]:
 
 def _from_iterable(data: Iterable[Any], size: int) -> Iterator[tuple[Tensor, Sequence[int]]]:
     batched, done = isinstance(data, DataLoader) and data.batch_sampler is not None, 0
-    entries = map(_images, data)
+    entries = (_images(entry, batched) for entry in data)
     for are_batches, run in groupby(entries, lambda entry: batched or isinstance(entry, list) or entry.ndim > 3):
         for entry in run if are_batches else [run]:
             for batch, rows in _stacked(enumerate(entry, done), len(entry) if are_batches else size):
@@ -50,11 +50,11 @@ def _from_iterable(data: Iterable[Any], size: int) -> Iterator[tuple[Tensor, Seq
                 done = rows[-1] + 1
 
 
-def _images(entry: Any) -> Any:
+def _images(entry: Any, batched: bool = False) -> Any:
     """The image or images of one entry, without what comes beside them."""
     if isinstance(entry, Mapping):
         entry = next((entry[key] for key in ("pixel_values", "image", "images") if key in entry), None)
-    elif isinstance(entry, tuple | list) and entry and not _are_images(entry):
+    elif isinstance(entry, tuple | list) and entry and not (_are_images(entry) and (batched or len(entry) > 1)):
         entry = entry[0]
     if isinstance(entry, tuple | list) and all(isinstance(each, _ARRAY) for each in entry):
         return [_tensor(each) for each in entry]

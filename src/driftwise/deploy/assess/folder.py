@@ -88,8 +88,8 @@ def read_record(folder: Path) -> Record:
         raise DriftwiseError(f"There is no {path}. Give as --out the folder of the assessment that the labels are for.")
     try:
         values = json.loads(read_text(path))
-        if values["version"] > FORMAT_VERSION:
-            raise DriftwiseError(f"{path} has format {values['version']}, from a later release. Upgrade driftwise.")
-        return TypeAdapter(Record).validate_python({**values, "assessment": values})
+        if values["version"] <= FORMAT_VERSION:
+            return TypeAdapter(Record).validate_python({**values, "assessment": values})
     except (ValidationError, ValueError, KeyError, TypeError) as error:
         raise DriftwiseError(f"{path} is damaged. Run the assessment again, into another folder.") from error
+    raise DriftwiseError(f"{path} has format {values['version']}, from a later release. Upgrade driftwise.")

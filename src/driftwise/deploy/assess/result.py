@@ -158,7 +158,7 @@ class Assessment:
         if self.gain_interval and self.disagreement:
             basis = f"Measured on {self.labelled} labels, the" if self.labelled else "The"
             low, high = (f"{bound:+z.1f}".replace("-", "−") for bound in self.gain_interval)
-            found.append(f"{basis} gain is between {low} and {high} points.")
+            found.append(f"{basis} gain is {low if low == high else f'between {low} and {high}'} points.")
         return found
 
 
