@@ -1,11 +1,13 @@
 """Writing an adapted model as a plain frozen one."""
 
 import logging
+import os
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -72,6 +74,13 @@ def trial_images(model: Classifier, size: tuple[int, int], count: int) -> Tensor
     return nn.functional.interpolate(coarse, size, mode="bilinear")
 
 
+def onnx_runtime() -> ModuleType:
+    """ONNX Runtime, once it is sure that the exporter's packages are there too."""
+    # Its official builds send usage data to Microsoft, unless this is set before they start.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    return [require(package, "onnx") for package in ("onnx", "onnxscript", "onnxruntime")][-1]
+
+
 @contextmanager
 def writing_onnx(remedy: str) -> Iterator[None]:
     """Keep the exporter quiet about its own deprecations, and turn its failures into one error."""
@@ -107,7 +116,7 @@ class _Outputs(nn.Module):
 
 
 def _write_onnx(model: Classifier, size: tuple[int, int], path: Path, origin: dict[str, Any]) -> float:
-    _, _, runtime = (require(package, "onnx") for package in ("onnx", "onnxscript", "onnxruntime"))
+    runtime = onnx_runtime()
     module = _Outputs(plain_copy(model.module), model.task).to("cpu", torch.float32).eval()
     images = model.preprocessing.normalize(trial_images(model, size, 5))
     traced, tried = images[:2], images[2:]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from driftwise.core import Adapter
 from driftwise.core.files import atomic_write
-from driftwise.deploy.export import Exported, preprocessing_note, trial_images, writing_onnx
+from driftwise.deploy.export import Exported, onnx_runtime, preprocessing_note, trial_images, writing_onnx
 from driftwise.errors import DriftwiseError, require
 from driftwise.methods import Auto
 from driftwise.models.classifier import Classifier
@@ -22,7 +22,7 @@ _TRIAL_BATCHES = (4, 1, 6, 3, 1, 5)
 
 def export_adaptive(model: Classifier, adapter: Adapter, path: Path) -> Exported:
     """Write an ONNX file in which a state of zeros stands for the state that `adapter` has now."""
-    onnx, _, runtime = (require(package, "onnx") for package in ("onnx", "onnxscript", "onnxruntime"))
+    runtime, onnx = onnx_runtime(), require("onnx", "onnx")
     from driftwise.deploy.adaptive_onnx.step import step_model
 
     if type(adapter) is not Auto:
