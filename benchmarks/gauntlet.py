@@ -99,10 +99,8 @@ def main() -> None:
             runs = np.stack([measure(options.folder, name, variant, seed, options.batch_size) for seed in seeds])
             frozen, adapted = runs.mean(0)
             gains, each = adapted - frozen, " ".join(f"{run[1, 0] - run[0, 0]:+.1f}" for run in runs)
-            print(
-                f"{name:26}{variant:20}{frozen[0]:6.2f}{adapted[0]:8.2f}{gains[0]:+8.2f}{gains[1:].min():+14.2f}  {each}",
-                flush=True,
-            )
+            figures = f"{frozen[0]:6.2f}{adapted[0]:8.2f}{gains[0]:+8.2f}{gains[1:].min():+14.2f}"
+            print(f"{name:26}{variant:20}{figures}  {each}", flush=True)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,8 @@ def feed(adapter: "Adapter", batch: Any, stream: str | Sequence[str] | None) -> 
         return _empty_answer(adapter, x)
     frames = adapter.intake.inspect(x)
     adapter._accept(x)
-    task, answers, begun = adapter.task, {}, _share_pass(adapter, x, frames, rows_by_name)
+    answers: dict[int, Any] = {}
+    task, begun = adapter.task, _share_pass(adapter, x, frames, rows_by_name)
     for name, rows in rows_by_name.items():
         with _in_stream(adapter, name, x), _with_begun(adapter, begun.get(name)):
             good = [row for row in rows if frames.finite[row]]

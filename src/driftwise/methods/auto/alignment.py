@@ -59,7 +59,7 @@ def _moved(undone: Tensor, mean: Tensor, var: Tensor, source_mean: Tensor, sourc
 
 
 class Alignment(nn.Module):
-    """The channels of all layers lie end to end. Until it is calibrated, the stored statistics stand for the source's."""
+    """The channels of all layers lie end to end. Without source data, stored statistics stand for the source's."""
 
     stored = Stored(
         "pooled_mean",

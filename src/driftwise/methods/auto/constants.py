@@ -34,7 +34,7 @@ class Constants:
     """The latest distinct images, with which each new one is compared."""
     new_below: float = 0.7
     repeat_above: float = 0.85
-    """Correlations of coarse layouts. Unrelated photographs rarely reach the first; a shaking camera keeps the second."""
+    """Correlations of coarse layouts. Unrelated images rarely reach the first; a shaking camera keeps the second."""
 
     # The gate (3, 4).
     chance_margin: float = 2.0
@@ -48,7 +48,7 @@ class Constants:
     class_per_image: float = 0.6
     """Without source data: a class's squared distance, as a share of one image's."""
     stored_slack: float = 0.5
-    """Stored statistics come from augmented images, so clean ones lie this far off, as a share of one image's distance."""
+    """Stored statistics come from augmented images, so clean ones lie off by this share of one image's distance."""
     least_stored_slack: float = 0.05
     least_class_allowance: float = 0.01
     """What is left of these two allowances under a shift that is plainly larger than they are."""
@@ -90,7 +90,7 @@ class Constants:
     """Standard errors by which a correction must lead, both in the vote and in the margin."""
     margin_lead: float = 1.5
     margin_veto: float = 1.0
-    """Without a vote: the same for the relative margin, which is weaker evidence, and how far the plain one may trail."""
+    """Without a vote: the same for the relative margin, which proves less, and how far the plain one may trail."""
     least_effect: float = 0.1
     least_binary_effect: float = 0.4
     """Without a vote, the least lead in standard deviations. With two classes, a mere bias raises the margin too."""

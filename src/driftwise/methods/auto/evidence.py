@@ -72,7 +72,7 @@ class ClassMix(nn.Module):
         return torch.stack([by_image, CONSTANTS.class_margin * self.imbalance])
 
     def for_layers(self, evidence: Evidence, distances: Tensor, spreads: Tensor, calibrated: bool) -> Evidence:
-        """The plainer the shift, the less is allowed for. `distances` and `spreads` are all layers', at the last step."""
+        """The plainer the shift, the less is allowed for. `distances` and `spreads` are the last step's."""
         by_image, by_class = evidence.allowance.unbind()
         if calibrated:
             # Where the predicted classes leave much unexplained, drop the allowance for whatever classes might do.

@@ -254,7 +254,7 @@ class Auto(Adapter):
         return self.audit.observe(self.task, pairs, weights.sum(), familiar)
 
     def where_foreign(self, foreign: Tensor, *outputs: Tensor) -> Output:
-        """The first `Output` for foreign images, to which the correction does not apply, and the second for the rest."""
+        """The first `Output` for foreign images, which the correction does not fit, and the second for the rest."""
         logits, features = (
             torch.where(foreign.view(-1, *[1] * (frozen.ndim - 1)), frozen, corrected)
             for frozen, corrected in zip(outputs[:2], outputs[2:], strict=True)

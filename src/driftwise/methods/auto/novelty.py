@@ -12,7 +12,7 @@ _COARSEST = 6
 
 
 def layout(coefficients: Tensor) -> Tensor:
-    """Each picture's coarsest coefficients, as a unit vector: noise, brightness and a trembling camera hardly turn it."""
+    """Each picture's coarsest coefficients, as a unit vector. Noise, brightness and camera shake hardly turn it."""
     height, width = coefficients.shape[2:]
     return F.normalize(F.pad(coefficients, (0, _COARSEST - width, 0, _COARSEST - height)).flatten(1))
 
