@@ -69,7 +69,7 @@ def preprocessing_note(model: Classifier, size: tuple[int, int]) -> str:
 
 
 def trial_images(model: Classifier, size: tuple[int, int], count: int) -> Tensor:
-    """In [0, 1]. Smooth, like a photograph: white noise drives the logits, and so their rounding, far past what images do."""
+    """In [0, 1], and smooth: white noise drives the logits, and so their rounding, far past what photographs do."""
     coarse = torch.rand(count, model.preprocessing.channels, 8, 8, generator=torch.Generator().manual_seed(0))
     return nn.functional.interpolate(coarse, size, mode="bilinear")
 

@@ -1,7 +1,9 @@
-"""Folding the input filter into the model's first convolution, as far as its kernel reaches."""
+"""Folding the input filter into a model: into its first convolution as far as that kernel reaches, and the rest into
+its normalisation layers."""
 
 import math
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,17 +11,91 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from driftwise.core.model.layers import is_batch_norm
+from driftwise.core.model.normalization import Call, moments
+from driftwise.methods.auto.aligned_layers import AlignedOutput, LayerStatistics, Pass, has_scale_and_shift
+from driftwise.methods.auto.alignment import floor_for
 from driftwise.methods.auto.spectrum import Basis, InputFilter
 
 # Loose enough for a model in half precision.
 _ROUNDING = 1e-2
+_MOST_IMAGES, _MOST_PIXELS = 64, 2**19
 
 
 def fold_filter(model: nn.Module, input_filter: InputFilter, basis: Basis) -> None:
-    """Change `model` in place. It may mix, scale and shift the colours first; any other start is left as it is."""
-    if (first := _first_layers(model, basis)) is None:
-        return
-    convolution, norm, mixing, shift = first
+    """Change `model` in place, so that its layers see raw images as they saw filtered ones.
+
+    That is measured on random images with the stream's colour and spectrum, since a state holds no real ones.
+    """
+    like = max(model.parameters(), key=Tensor.numel)
+    raw, filtered = (images.to(like) for images in _stand_ins(input_filter, basis))
+    wanted: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def record(index: int, x: Tensor) -> tuple[Tensor, Tensor]:
+        mean, var = wanted.setdefault(index, moments(x))
+        return torch.zeros_like(mean), torch.ones_like(var)
+
+    def restore(index: int, x: Tensor) -> tuple[Tensor, Tensor]:
+        mean, var = moments(x)
+        wanted_mean, wanted_var = wanted.get(index, (mean, var))
+        floor = floor_for(wanted_var)
+        ratio = (var + floor) / (wanted_var + floor)
+        return (mean - wanted_mean * ratio.sqrt()).nan_to_num(0, 0, 0), ratio.nan_to_num(1, 1, 1)
+
+    _standardise_layers(model, filtered, record)
+    if first := _first_convolution(model, basis, like):
+        _refit_kernel(*first, input_filter, basis)
+    _standardise_layers(model, raw, restore)
+
+
+def _stand_ins(input_filter: InputFilter, basis: Basis) -> tuple[Tensor, Tensor]:
+    """Gaussian images like the stream's, before and after the filter."""
+    channels, height, width = basis.size
+    count, draws = min(max(_MOST_PIXELS // (height * width), 2), _MOST_IMAGES), torch.Generator().manual_seed(0)
+    colour, coefficients = (
+        torch.randn(count, *size, generator=draws).to(basis.colours) for size in ([channels], basis.size)
+    )
+    colour = input_filter.colour.pooled + colour * input_filter.colour_var.sqrt()
+    raw = basis.synthesise(colour, coefficients * (basis.per_frequency(input_filter.power.pooled.log()) / 2).exp())
+    return raw, raw + input_filter.change(basis.analyse(raw)[1], basis)
+
+
+def _standardise_layers(model: nn.Module, x: Tensor, statistics: LayerStatistics) -> None:
+    """One pass, in which each normalisation layer takes in for good the mean and variance that `statistics` gives."""
+    shared, found = Pass(), dict[int, tuple[Tensor, Tensor]]()
+
+    def at_first_call(index: int, values: Tensor) -> tuple[Tensor, Tensor]:
+        if index not in found:
+            found[index] = statistics(index, values)
+        return found[index]
+
+    def before_batch_norm(index: int, layer: Any, inputs: tuple[Tensor, ...]) -> None:
+        if inputs and index not in found:
+            mean, var = at_first_call(index, inputs[0])
+            layer.running_mean.copy_(mean + layer.running_mean * var.sqrt())
+            layer.running_var.mul_(var)
+
+    def in_place_of(output: AlignedOutput, _: nn.Module, inputs: Any, keywords: Any, __: Tensor) -> Tensor:
+        return output.forward(*inputs, **keywords)
+
+    outputs = []
+    with ExitStack() as hooks, shared.using(at_first_call):
+        for name, layer in model.named_modules():
+            if is_batch_norm(layer) and layer.running_mean is not None:
+                index = shared.enrol(layer.running_mean, layer.running_var)
+                hooks.enter_context(layer.register_forward_pre_hook(partial(before_batch_norm, index)))
+            elif has_scale_and_shift(layer):
+                outputs.append(output := AlignedOutput(name, layer, Call(), shared))
+                hook = partial(in_place_of, output)
+                hooks.enter_context(model.get_submodule(output.patched).register_forward_hook(hook, with_kwargs=True))
+        model(x.clone())
+    for output in outputs:
+        if output.index in found:
+            output.fold_into(model, *found[output.index])
+
+
+def _refit_kernel(
+    convolution: nn.Conv2d, mixing: Tensor, shift: Tensor, input_filter: InputFilter, basis: Basis
+) -> None:
     colours, weight = basis.colours.cpu().double(), convolution.weight.cpu().double()
     kernel = torch.einsum("dc,ec,oehw->odhw", colours, mixing, weight)
     power = basis.per_frequency(input_filter.power.pooled.log()).exp().cpu().double()
@@ -37,8 +113,6 @@ def fold_filter(model: nn.Module, input_filter: InputFilter, basis: Basis) -> No
     convolution.weight.copy_(new)
     if convolution.bias is not None:
         convolution.bias.add_(bias.to(convolution.bias))
-    elif norm is not None and norm.running_mean is not None:
-        norm.running_mean.sub_(bias.to(norm.running_mean))
 
 
 def _correlations(spectrum: Tensor, convolution: nn.Conv2d) -> Tensor:
@@ -50,32 +124,36 @@ def _correlations(spectrum: Tensor, convolution: nn.Conv2d) -> Tensor:
     return torch.einsum("duv,abu,efv->daebf", spectrum, *cosines).flatten(3).flatten(1, 2)
 
 
-def _first_layers(model: nn.Module, basis: Basis) -> tuple[nn.Conv2d, Any, Tensor, Tensor] | None:
-    """The one convolution that reads the input, the BatchNorm that reads its output, and what is done to the input's
-    colours on the way: a matrix, and then a shift."""
-    weight = max(model.parameters(), key=Tensor.numel)
-    x = torch.rand(1, *basis.size, generator=torch.Generator().manual_seed(0)).to(weight)
+def _first_convolution(model: nn.Module, basis: Basis, like: Tensor) -> tuple[nn.Conv2d, Tensor, Tensor] | None:
+    """The one convolution that reads the input, and what is done to the colours on the way: a matrix, then a shift."""
+    x = torch.rand(1, *basis.size, generator=torch.Generator().manual_seed(0)).to(like)
     pixels = F.pad(x[0].flatten(1).T.cpu().double(), (0, 1), value=1)
-    readers: list[tuple[nn.Conv2d, Tensor, Tensor]] = []
-    norms: list[nn.Module] = []
+    readers: list[tuple[nn.Conv2d, Tensor]] = []
 
-    def note(layer: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+    def note(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
         if isinstance(layer, nn.Conv2d) and inputs[0].shape == x.shape:
             seen = inputs[0][0].flatten(1).T.cpu().double()
             affine = torch.linalg.lstsq(pixels, seen).solution
             if (pixels @ affine - seen).std() < _ROUNDING * seen.std():
-                readers.append((layer, output, affine))
-        elif is_batch_norm(layer) and readers and inputs[0] is readers[0][1]:
-            norms.append(layer)
+                readers.append((layer, affine))
 
     with ExitStack() as hooks:
         for layer in model.modules():
-            hooks.enter_context(layer.register_forward_hook(note))
+            hooks.enter_context(layer.register_forward_pre_hook(note))
         model(x.clone())
     if len(readers) != 1:
         return None
-    ((convolution, _, affine),) = readers
-    is_plain = convolution.groups == 1 and "weight" in convolution._parameters
-    if not is_plain or torch.linalg.matrix_rank(affine[:-1], rtol=_ROUNDING) < x.shape[1]:
+    ((convolution, affine),) = readers
+    if not _is_plain(convolution, x) or torch.linalg.matrix_rank(affine[:-1], rtol=_ROUNDING) < x.shape[1]:
         return None
-    return convolution, next(iter(norms), None), affine[:-1].T, affine[-1]
+    return convolution, affine[:-1].T, affine[-1]
+
+
+def _is_plain(convolution: nn.Conv2d, x: Tensor) -> bool:
+    """Whether it applies its weight as it is stored. Those of BiT and NFNet standardise it first."""
+    if convolution.groups != 1 or "weight" not in convolution._parameters:
+        return False
+    zero, once, twice = (
+        torch.func.functional_call(convolution, {"weight": times * convolution.weight}, x).float() for times in range(3)
+    )
+    return bool((twice - 2 * once + zero).norm() < 10 * _ROUNDING * (once - zero).norm())
