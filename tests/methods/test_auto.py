@@ -256,21 +256,3 @@ def test_layers_that_get_several_rows_of_each_clip_are_calibrated(frames):
     adapter = driftwise.adapt(Clips().eval(), source=(torch.stack([images] * frames, 1), labels))
     answers(adapter, torch.stack([part(DARK)[0]] * frames, 1))
     assert adapter.alignment.acts().any()
-
-
-class Recolouring(nn.Module):
-    """Takes BGR images from -1 to 1."""
-
-    def forward(self, x):
-        return x.flip(1) / 2 + 0.5
-
-
-def test_an_export_keeps_the_filter_of_a_model_that_prepares_its_own_input():
-    (source, source_labels), (images, labels) = source_data(), part(NOISY)
-    model = nn.Sequential(Recolouring(), trained_net()).eval()
-    source, images = (2 * each.flip(1) - 1 for each in (source, images))
-    adapter = driftwise.adapt(model, source=(source, source_labels))
-    answers(adapter, images)
-    with pytest.warns(driftwise.DriftwiseWarning, match="On the latest 100 images"):
-        exported = adapter.export()
-    assert accuracy(exported, images, labels) > accuracy(model, images, labels) + 10

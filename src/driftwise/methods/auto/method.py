@@ -312,8 +312,8 @@ class Auto(Adapter):
         notes = []
         if self._filters() and self.audit.choice:
             notes.append(
-                "auto's input filter is folded into the first convolution only as far as that kernel reaches, and not "
-                "at all if the model has no such layer. `driftwise export --adaptive` keeps all of it."
+                "auto's input filter is folded only roughly, into the first convolution and the normalisation layers. "
+                "`driftwise export --adaptive` keeps all of it."
             )
         if self.shapes and self.class_means.weight > 0:
             notes.append("auto's class means are folded into the last linear layer only roughly, if it has a bias.")
