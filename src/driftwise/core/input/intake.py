@@ -16,7 +16,7 @@ Normalization = tuple[float | Sequence[float] | Tensor, float | Sequence[float] 
 _LOWEST, _HIGHEST = -1.0, 2.0
 # Where the range is not declared: no usual normalisation comes near this, and 0–255 images pass it.
 _LARGEST_UNDECLARED = 32.0
-_BLANK_SPAN = 4 / 255
+BLANK_SPAN = 4 / 255
 # The mean step between neighbouring pixels, as a share of the span: about 0.02 in photographs, 0.12 or more in noise.
 _ROUGHEST_PICTURE = 0.08
 
@@ -116,10 +116,10 @@ class Intake(nn.Module):
         finite = np.isfinite(lows) & np.isfinite(highs)
         if x.ndim >= 4 and finite.any():
             self._check_range(lows[finite].min(), highs[finite].max(), largest[0])
-        blank = (spans <= _BLANK_SPAN) & (x.ndim >= 4 and channels.shape[2] > 1)
+        blank = (spans <= BLANK_SPAN) & (x.ndim >= 4 and channels.shape[2] > 1)
         if not self.declared:
             # Some models take centred images of a tiny scale. A picture is then wide for its scale, and not noise.
-            for row in (blank & (lows < 0) & (spans > 4 * _BLANK_SPAN * np.maximum(-lows, highs))).nonzero()[0]:
+            for row in (blank & (lows < 0) & (spans > 4 * BLANK_SPAN * np.maximum(-lows, highs))).nonzero()[0]:
                 blank[row] = float(x[row].diff().abs().mean()) > _ROUGHEST_PICTURE * spans[row]
         return Frames(finite, blank, frames)
 

@@ -275,7 +275,8 @@ class Auto(Adapter):
         no = self.window.length.new_zeros(1, dtype=torch.bool)
         filters = self.filter.acts()[None] if self.filter else no
         adds = torch.cat([no, filters, self.alignment.acts() if self.alignment else no.expand(2)])
-        return (adds * torch.arange(len(Candidate), device=adds.device)).cummax(0).values
+        # A running maximum, for which ONNX has no operator.
+        return (adds * torch.arange(len(Candidate), device=adds.device)).expand(len(Candidate), -1).tril().amax(1)
 
     def prefers_channels_last(self) -> bool:
         return len(self.network.norms) > len(self.outputs)
