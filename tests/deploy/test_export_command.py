@@ -55,6 +55,8 @@ def test_onnx_runtime_agrees_with_the_export_at_any_batch_size():
         (["--out", "out.pt"], ".safetensors or .onnx"),
         (["--out", "taken.onnx"], "--overwrite"),
         (["--out", "out.onnx"], "Give --size"),
+        (["--out", "out.safetensors", "--adaptive"], ".onnx"),
+        (["--out", "out.onnx", "--source", "photos"], "for --adaptive"),
         (["--out", "out.onnx", "--state", "nowhere"], "no state file"),
         (["--out", "out.onnx", "--state", "state"], "mean was [0.25]"),
         (["--out", "state.safetensors", "--state", "state.safetensors", "--overwrite"], "is also read"),

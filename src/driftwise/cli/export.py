@@ -64,7 +64,12 @@ def export(
     state_file = None if state is None else Path(state).expanduser()
     if adaptive:
         how = predict.Adaptation(
-            method, {}, source, names(source_domains), columns, features=features, multilabel=multilabel
+            method=method,
+            source=source,
+            source_domains=names(source_domains),
+            columns=columns,
+            features=features,
+            multilabel=multilabel,
         )
         started = predict._resume(classifier, how, state_file) if state_file else predict._create(classifier, how)
         exported = export_adaptive(classifier, started, target)

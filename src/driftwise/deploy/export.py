@@ -92,6 +92,8 @@ def writing_onnx(remedy: str) -> Iterator[None]:
             yield
     except Exception as error:  # The exporter, protobuf and ONNX Runtime share no class of errors.
         cause = next(iter(str(error.__cause__ or error).strip().splitlines()), type(error).__name__)
+        if "data-dependent" in cause:
+            cause = "the path through its forward method depends on the values of its input"
         raise DriftwiseError(f"This model cannot be written as ONNX ({cause}). {remedy}") from error
     finally:
         for logger, level in loggers.items():

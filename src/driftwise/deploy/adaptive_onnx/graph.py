@@ -42,10 +42,10 @@ class Graph:
 
     def call(self, piece: Piece, *arguments: str) -> list[str]:
         """Add a copy of the piece, and return its results."""
-        graph, prefix = piece.model.graph, f"{self.new_name()}/"
-        given = [*arguments, *(self.state[path] for path in piece.state)]
-        names = dict(zip((value.name for value in graph.input), given, strict=True))
-        for weight in graph.initializer:
+        prefix = f"{self.new_name()}/"
+        names = dict(zip(piece.arguments, arguments, strict=True))
+        names |= {name: self.state[path] for path, name in piece.state.items()}
+        for weight in piece.weights:
             names[weight.name] = self.constant(values := numpy_helper.to_array(weight))
             if values.ndim and values.dtype == np.float32:
                 # ONNX Runtime prepares fast kernels only for a branch's own weights, and folds this into one.
@@ -54,39 +54,38 @@ class Graph:
         def renamed(name: str) -> str:
             return name and names.get(name, prefix + name)
 
-        for node in graph.node:
+        for node in piece.nodes:
             self.nodes.append(copied := onnx.NodeProto())
             copied.CopyFrom(node)
             _rename(copied, renamed)
-        results = [renamed(value.name) for value in graph.output]
-        count = len(results) - len(piece.changed)
-        self.state |= zip(piece.changed, results[count:], strict=True)
-        return results[:count]
+        self.state |= {path: renamed(name) for path, name in piece.changed.items()}
+        return [renamed(name) for name in piece.results]
 
-    def when(
-        self, condition: str, then: Callable[["Graph"], Sequence[str]], otherwise: Sequence[str] = ()
-    ) -> list[str]:
-        """The results of `then`, and its changes to the state, if `condition` holds. Otherwise the given values."""
-        taken, skipped = self._branch(), self._branch()
-        results = then(taken)
-        changed = [path for path, name in taken.state.items() if name != self.state[path]]
-        outputs = self.op(
-            "If",
-            condition,
-            outputs=len(results) + len(changed),
-            then_branch=taken._closed([], [*results, *(taken.state[path] for path in changed)]),
-            else_branch=skipped._closed([], [*otherwise, *(self.state[path] for path in changed)]),
+    def either(self, condition: str, then: "Branch", otherwise: "Branch") -> list[str]:
+        """The results of one of the two, and its changes to the state."""
+        branches = self._branch(), self._branch()
+        results = then(branches[0]), otherwise(branches[1])
+        changed = [path for path, name in self.state.items() if any(each.state[path] != name for each in branches)]
+        taken, skipped = (
+            branch._closed([], [*own, *(branch.state[path] for path in changed)])
+            for branch, own in zip(branches, results, strict=True)
         )
-        self.state |= zip(changed, outputs[len(results) :], strict=True)
-        return list(outputs[: len(results)])
+        count = len(results[0])
+        outputs = self.op("If", condition, outputs=count + len(changed), then_branch=taken, else_branch=skipped)
+        self.state |= zip(changed, outputs[count:], strict=True)
+        return list(outputs[:count])
 
-    def stacked(self, count: int, body: Callable[["Graph", str], Sequence[str]]) -> list[str]:
-        """The results of `body` for each number below `count`, stacked. It must not change the state."""
+    def when(self, condition: str, then: "Branch", otherwise: Sequence[str] = ()) -> list[str]:
+        """The results of `then`, and its changes to the state, if `condition` holds. Otherwise the given values."""
+        return self.either(condition, then, lambda _: otherwise)
+
+    def stacked(self, items: str, body: Callable[["Graph", str], Sequence[str]]) -> list[str]:
+        """The results of `body` for each of the `items`, stacked. It must not change the state."""
         branch, number, go_on = self._branch(), self.new_name(), self.new_name()
-        results = body(branch, number)
+        results = body(branch, branch.op("Gather", items, number))
         kinds = (number, onnx.TensorProto.INT64), (go_on, onnx.TensorProto.BOOL)
         closed = branch._closed([helper.make_tensor_value_info(*each, []) for each in kinds], [go_on, *results])
-        return list(self.op("Loop", count, True, outputs=len(results), body=closed))
+        return list(self.op("Loop", self.op("Size", items), True, outputs=len(results), body=closed))
 
     def _branch(self) -> "Graph":
         return Graph(dict(self.state), [], self.weights, self.numbers)
@@ -95,6 +94,9 @@ class Graph:
         # A branch may not hand on a value from outside as it is.
         outputs = [helper.make_empty_tensor_value_info(self.op("Identity", name)) for name in results]
         return helper.make_graph(self.nodes, self.new_name(), inputs, outputs)
+
+
+Branch = Callable[[Graph], Sequence[str]]
 
 
 def _rename(node: onnx.NodeProto, renamed: Callable[[str], str]) -> None:
