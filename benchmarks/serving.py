@@ -107,18 +107,19 @@ def cameras(port, files, count, seconds):
 
 
 def load(options, files):
-    print("| Method | Requests | Lost | Images a second | Median (ms) | p99 (ms) | Mean batch | Memory (MB) |")
-    print("| --- |" + " ---: |" * 7)
+    print("| Method | Requests | Lost | Images/s | Median (ms) | p99 (ms) | Mean batch | CPU ms/image | Memory (MB) |")
+    print("| --- |" + " ---: |" * 8)
     failed = False
     for method in options.methods.split(","):
         flags = ("--method", method, "--save-seconds", options.save_seconds)
         with tempfile.TemporaryDirectory() as states, server(options.folder, states, *flags) as (process, port):
             # The first quarter warms up: every stream is made, and saved once.
-            start, memory = time.monotonic() + options.seconds / 4, []
+            start, memory, cpu = time.monotonic() + options.seconds / 4, [], []
             with cameras(port, files, options.cameras, options.seconds) as running:
                 for _ in range(4):
                     time.sleep(options.seconds / 4)
                     memory.append(psutil.Process(process.pid).memory_info().rss / 1e6)
+                    cpu.append(sum(psutil.Process(process.pid).cpu_times()[:2]))
             when, latency, right = np.array([entry for each in running for entry in each.result()]).T
             lost = max(int((right == 0).sum()), abs(len(right) - sum(counts(port).values())))
             metrics = dict(line.rsplit(" ", 1) for line in get(port, "/metrics").splitlines())
@@ -126,6 +127,7 @@ def load(options, files):
         median, p99 = 1000 * np.nanpercentile(latency[when >= start], [50, 99])
         rate = (when >= start).sum() / (options.seconds * 3 / 4)
         figures = f"{len(right):,} | {lost} | {rate:.0f} | {median:.0f} | {p99:.0f} | {batch:.1f}"
+        figures += f" | {1000 * (cpu[-1] - cpu[0]) / (when >= start).sum():.1f}"
         print(f"| `{method}` | {figures} | {', '.join(f'{each:.0f}' for each in memory)} |", flush=True)
         failed |= bool(lost or process.exitcode or memory[-1] - memory[0] > MOST_GROWTH_MB)
     if failed:
