@@ -1,6 +1,8 @@
 """What driftwise raises and warns."""
 
 import importlib
+import re
+import shlex
 from types import ModuleType
 
 
@@ -19,5 +21,14 @@ def require(module: str, extra: str) -> ModuleType:
     except ModuleNotFoundError as error:
         raise DriftwiseError(
             f"This needs the package '{error.name}', which comes with the extra '{extra}'. "
-            f'In your clone of driftwise, run: pip install ".[{extra}]"'
+            f"Install it with: pip install {shlex.join(_packages_of(extra) or [f'.[{extra}]'])}"
         ) from error
+
+
+def _packages_of(extra: str) -> list[str]:
+    """Naming these works wherever driftwise itself came from: a clone, a wheel or a git URL."""
+    from importlib import metadata
+
+    installed = next(iter(metadata.distributions(name="driftwise")), None)
+    lines = [line.partition(";") for line in (installed and installed.requires) or ()]
+    return [package.strip() for package, _, marker in lines if re.search(rf"""extra == ['"]{extra}['"]""", marker)]

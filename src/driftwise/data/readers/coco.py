@@ -75,10 +75,9 @@ def read_json(path: Path, schema: type[Schema], kind: str) -> Schema:
         return schema.model_validate_json(read_text(path))
     except ValidationError as error:
         first = error.errors()[0]
-        place = ".".join(map(str, first["loc"])) or "the file"
-        raise DriftwiseError(
-            f"{path} is not {kind}. At {place}: {first['msg']}. Mend it, or export it again in that format."
-        ) from error
+        place = ".".join(map(str, first["loc"]))
+        cause = f"At {place}: {first['msg']}" if place else first["msg"]
+        raise DriftwiseError(f"{path} is not {kind}. {cause}. Mend it, or export it again in that format.") from error
 
 
 def is_coco_file(file: Path) -> bool:
