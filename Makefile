@@ -2,13 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 MKDOCS := NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs
 
-.PHONY: test docs serve-docs demo gpu-check
+.PHONY: test lint unit docs serve-docs demo gpu-check
 
 test: .venv/dev-installed
+	$(MAKE) --no-print-directory --jobs 2 lint unit
+
+lint: .venv/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(MKDOCS) build --strict
+
+unit: .venv/dev-installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
 docs: .venv/docs-installed

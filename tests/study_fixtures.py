@@ -1,10 +1,7 @@
 """Small data, models and methods for the tests of sweeps and studies."""
 
-import csv
-import gc
-from contextlib import contextmanager
-
 import numpy as np
+from small_runs import read_csv
 from tiny import ORACLES
 
 MODELS = """
@@ -86,20 +83,5 @@ def write_sweep(folder, text, head=HEAD):
     return folder / "sweep.toml"
 
 
-def read_rows(path):
-    with path.open(encoding="utf-8", newline="") as file:
-        return list(csv.DictReader(file))
-
-
 def read_table(path):
-    return {next(iter(row.values())): row for row in read_rows(path)}
-
-
-@contextmanager
-def quick_collections():
-    """Each run collects garbage first, which takes longer than a tiny run unless the old objects are set aside."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
+    return {next(iter(row.values())): row for row in read_csv(path)}

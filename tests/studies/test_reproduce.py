@@ -2,7 +2,8 @@ import miniatures
 import pytest
 import torch
 from PIL import Image
-from study_fixtures import MODELS, own_project, quick_collections, read_rows, read_table
+from small_runs import read_csv
+from study_fixtures import MODELS, own_project, read_table
 from tiny import TinyNet
 from torchvision.models import resnet18
 
@@ -43,15 +44,13 @@ def root(tmp_path_factory):
         for name, stream in paper_streams().items()
     )
     (folder / "tiny.toml").write_text(SMALL + "".join(tables))
-    with quick_collections():
-        yield folder
+    return folder
 
 
 @pytest.fixture
 def own(tmp_path, monkeypatch):
     monkeypatch.chdir(own_project(tmp_path))
-    with quick_collections():
-        yield "--model net.py:build --weights net.safetensors --mean 0 --std 1 --seeds 0 --out out"
+    return "--model net.py:build --weights net.safetensors --mean 0 --std 1 --seeds 0 --out out"
 
 
 def on_miniatures(root, name, *flags):
@@ -125,7 +124,7 @@ def test_own_data_takes_the_papers_settings_and_keeps_apart_from_its_figures(own
     rows = read_table(tmp_path / "out/artta-table4.csv")
     assert list(rows) == ["Source", "D: A + dynamic BN", "Killed"]
     assert list(rows["Source"]) == ["Method", "stream"]
-    run = RunResult(tmp_path / "out" / read_rows(tmp_path / "out/artta-table4-runs.csv")[1]["folder"]).run
+    run = RunResult(tmp_path / "out" / read_csv(tmp_path / "out/artta-table4-runs.csv")[1]["folder"]).run
     assert (run.settings, run.order) == ({"lr": 0.01, "gamma": 0.1, "replay": "none"}, "given")
     assert read_table(tmp_path / "out/artta-table4-published.csv")["AR-TTA"]["CLAD-C"] == "83.7"
     assert "Ours are from other data" in capsys.readouterr().out
@@ -149,7 +148,7 @@ def test_the_image_grid_shows_each_class_s_last_image(own, tmp_path):
     assert (
         reproduce(f"kerssies-figure1 {own} --data stream --source source.npz --methods bn1 --classes a,$b$,c,d,e") == 0
     )
-    result = RunResult(tmp_path / "out" / read_rows(tmp_path / "out/kerssies-figure1-runs.csv")[1]["folder"])
+    result = RunResult(tmp_path / "out" / read_csv(tmp_path / "out/kerssies-figure1-runs.csv")[1]["folder"])
     last = [row for row in result.predictions().to_pylist() if row["label"] == 1 and not row["probe"]][-1]
     shown = read_table(tmp_path / "out/kerssies-figure1.csv")["BN"]["$b$"]
     assert float(shown) == pytest.approx(100 * last["probabilities"][1], abs=1e-3)
@@ -170,7 +169,7 @@ def test_the_gauntlet_corrupts_clean_data(root, own, tmp_path):
     pytest.importorskip("imagecorruptions")
     flags = f"--model {root}/net.py:classes10 --data {root}/CIFAR-10.1 --corruptions contrast,brightness --out out"
     assert reproduce(f"gauntlet {flags} --methods bn1 --on corrupted_shuffled,corrupted_bursty") == 0
-    assert [row["images"] for row in read_rows(tmp_path / "out/gauntlet-runs.csv")] == ["24"] * 4
+    assert [row["images"] for row in read_csv(tmp_path / "out/gauntlet-runs.csv")] == ["24"] * 4
 
 
 def test_counts_need_no_model(own, tmp_path):

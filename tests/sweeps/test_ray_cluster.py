@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
-from study_fixtures import own_project, quick_collections, write_sweep
+from study_fixtures import own_project, write_sweep
 
 from driftwise.errors import DriftwiseError
 from driftwise.sweeps import RayCluster, read_sweep, run_sweep
@@ -36,8 +36,7 @@ def test_two_workers_give_the_local_predictions_though_one_is_killed(tmp_path):
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        with quick_collections():
-            local = run_sweep(sweep, tmp_path / "local").outcomes
+        local = run_sweep(sweep, tmp_path / "local").outcomes
     finally:
         torch.set_num_threads(threads)
     assert [outcome.result is not None for outcome in on_ray[:4]] == [True, True, False, True]

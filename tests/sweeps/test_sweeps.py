@@ -1,5 +1,6 @@
 import pytest
-from study_fixtures import HEAD, own_project, quick_collections, read_rows, read_table, write_sweep
+from small_runs import read_csv
+from study_fixtures import HEAD, own_project, read_table, write_sweep
 
 from driftwise.cli import main
 from driftwise.errors import DriftwiseError
@@ -11,8 +12,7 @@ from driftwise.sweeps.tuning import leaks
 
 @pytest.fixture
 def project(tmp_path):
-    with quick_collections():
-        yield own_project(tmp_path)
+    return own_project(tmp_path)
 
 
 def sweep(project, text, *flags):
@@ -127,7 +127,7 @@ def test_a_wrong_sweep_is_refused_before_anything_runs(project, text, message):
 def test_a_failed_run_loses_no_other_and_only_it_runs_again(project, capsys):
     text = 'methods = ["mine.py:Broken", "bn1"]'
     assert sweep(project, text) == 1
-    runs = read_rows(project / "out/runs.csv")
+    runs = read_csv(project / "out/runs.csv")
     assert ["out of order" in row["error"] for row in runs] == [False, True, False]
     table = read_table(project / "out/results.csv")
     assert list(table) == ["source", "bn1"]
@@ -170,7 +170,7 @@ def test_a_stream_s_folder_gives_a_report(project):
     assert sweep(project, "guard = true\nlimit = 10\n[methods.tent]\nlr = [0.1, 0.2]") == 0
     (folder,) = (project / "out/runs").iterdir()
     assert main(["report", str(folder)]) == 0
-    methods = {row["method"] for row in read_rows(folder / "summary.csv")}
+    methods = {row["method"] for row in read_csv(folder / "summary.csv")}
     assert methods == {"source", "tent lr=0.1 guard=true", "tent lr=0.2 guard=true"}
 
 
@@ -202,7 +202,7 @@ streams = ["tune"]
 
 def test_tuning_gives_each_method_the_same_tries_and_reports_its_best_elsewhere(project):
     assert sweep(project, TUNED) == 0
-    runs = read_rows(project / "out/runs.csv")
+    runs = read_csv(project / "out/runs.csv")
     tries = [row for row in runs if row["stream"] == "tune"]
     assert [row["label"].split()[0] for row in tries] == ["tent", "tent", "alpha_bn", "alpha_bn"]
     best = max(tries[2:], key=lambda row: float(row["accuracy"]))["label"]

@@ -3,6 +3,7 @@ import warnings
 import pytest
 import torch
 from tiny import source_data, stream_data, trained_net
+from torch import nn
 
 import driftwise
 from driftwise import DriftwiseWarning
@@ -20,7 +21,11 @@ def compiled(monkeypatch):
 
 
 def test_a_compiled_step_equals_the_eager_one_through_reset_and_load(tmp_path):
-    model, options = trained_net(torch.float64), {"source": source_data(torch.float64), "teacher_momentum": 0.5}
+    # The one test of the real compiler. Each further layer would add kernels of the same kinds, at seconds each.
+    net, options = trained_net(torch.float64), {"source": source_data(torch.float64), "teacher_momentum": 0.5}
+    net.fc.weight = nn.Parameter(net.fc.weight[:, :8].clone())
+    net.fc.in_features = 8
+    model = nn.Sequential(net.conv1, net.bn1, nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), net.fc).eval()
     fast, exact = (driftwise.adapt(model, "artta", fast=fast, **options) for fast in (True, False))
     with warnings.catch_warnings(action="error", category=DriftwiseWarning):
         first = [fast(batch) for batch in BATCHES[24:30]]
@@ -52,7 +57,7 @@ def test_reduced_precision_keeps_its_state_in_float32(compiled, monkeypatch):
     torch.testing.assert_close(ours, theirs, atol=0.3, rtol=0)
 
 
-class Branches(torch.nn.Sequential):
+class Branches(nn.Sequential):
     def forward(self, x):
         return super().forward(x if x.mean() > 0 else -x)
 
@@ -61,7 +66,7 @@ def no_compiler(graph, inputs):
     raise RuntimeError("No working C++ compiler found")
 
 
-@pytest.mark.parametrize("model", [Branches, torch.nn.Sequential])
+@pytest.mark.parametrize("model", [Branches, nn.Sequential])
 def test_what_cannot_be_compiled_runs_eagerly_with_one_warning(model, monkeypatch):
     monkeypatch.setattr("torch._inductor.compile", no_compiler)
     fast, exact = (driftwise.adapt(model(trained_net(torch.float64)), "cotta", fast=fast, lr=0) for fast in (1, 0))
@@ -71,10 +76,10 @@ def test_what_cannot_be_compiled_runs_eagerly_with_one_warning(model, monkeypatc
 
 
 def test_a_model_that_needs_the_usual_layout_still_runs_fast(compiled):
-    class Views(torch.nn.Module):
+    class Views(nn.Module):
         def __init__(self):
             super().__init__()
-            self.conv, self.fc = torch.nn.Conv2d(3, 2, 3), torch.nn.Linear(200, 5)
+            self.conv, self.fc = nn.Conv2d(3, 2, 3), nn.Linear(200, 5)
 
         def forward(self, x):
             return self.fc(self.conv(x).view(len(x), -1))
