@@ -50,6 +50,7 @@ def test_the_task_is_recognised_and_the_output_has_the_models_form(kind):
         ("detr", "dua"),
         ("yolo", "norm"),
         ("clip", "tent"),
+        *((kind, "auto") for kind in ("fcn", "segformer", "faster_rcnn", "detr", "clip")),
     ],
 )
 def test_keeps_the_contract(kind, method, monkeypatch):

@@ -126,7 +126,7 @@ def test_a_move_keeps_weights_shared_and_leaves_copies_where_they_are():
     assert torch.equal(moved(BATCHES[1], stream="a"), adapter(BATCHES[1], stream="a"))
 
 
-@pytest.mark.parametrize("method", [name for name in METHODS if name != "auto"])
+@pytest.mark.parametrize("method", METHODS)
 def test_every_stored_name_of_a_built_in_method_is_declared(method):
     adapter = make(method, guard=True, **({"source_batch": 100} if method == "rmt" else {}))
     for name, part in adapter.named_modules():
