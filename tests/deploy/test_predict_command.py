@@ -159,7 +159,7 @@ def test_a_state_catches_up_with_its_rows_and_a_torn_row_is_finished(tmp_path, f
         ("out.csv", b"mine.png,,1,cat\n", 1),
         ("out.csv", b"frame40.png,,1,cat", 1),
         ("out.csv", b"checked", 1),
-        ("out.csv", b"frame40.png,,1,cat,,,,,,\n", 0),
+        ("out.csv", b"frame40.png,,1,cat,,,,,," + b"," * len(label_file.HEALTH_COLUMNS) + b"\n", 0),
         ("out.jsonl", b'{"item": "mine.png"}\n', 1),
     ],
 )
