@@ -29,6 +29,8 @@ plugins:
         python:
           paths: [src]
           options:
+            # `adapt` describes the keywords that it passes on, which have no annotation there.
+            docstring_options: { warn_missing_types: false, warn_unknown_params: false }
             docstring_section_style: list
             filters: ["!^_"]
             heading_level: 3

@@ -74,7 +74,7 @@ def export(
         started = predict._resume(classifier, how, state_file) if state_file else predict._create(classifier, how)
         exported = export_adaptive(classifier, started, target)
     else:
-        adapter = state_file and load_adapter(state_file, classifier, method=method)
+        adapter = load_adapter(state_file, classifier, method=method) if state_file else None
         batches = Unlabelled(data).batches(_TRIAL_BATCH, classifier.preprocessing) if data else ()
         trial = (predict._readable(classifier, batch) for batch in islice(batches, _TRIAL_BATCHES))
         exported = export_model(classifier, adapter, target, trial)

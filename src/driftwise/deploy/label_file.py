@@ -126,7 +126,7 @@ class LabelFile:
         (values,) = csv.reader([row.decode()]) if self._csv else [json.loads(row)]
         if not self._size and tuple(values)[: len(COLUMNS)] == COLUMNS:
             self._columns = tuple(values)  # A file that an earlier release began keeps its columns.
-        cells = dict(zip(self._columns, values, strict=True)) if self._csv else values
+        cells: Any = dict(zip(self._columns, values, strict=True)) if self._csv else values
         if tuple(values if header else cells) != self._columns:
             raise ValueError("other columns")
         return [] if header else [cells["item"]]

@@ -46,7 +46,7 @@ def outlines(x: Tensor, severity: Tensor, random: Random) -> Tensor:
 def clutter(x: Tensor, severity: Tensor, random: Random) -> Tensor:
     """Another image shows through, in small tiles."""
     other = x.roll(1, 0).flip(2).repeat(1, 1, 3, 3)
-    return x.lerp(F.adaptive_avg_pool2d(other, x.shape[2:]), 0.7 * severity)
+    return x.lerp(F.adaptive_avg_pool2d(other, (x.shape[2], x.shape[3])), 0.7 * severity)
 
 
 CORRUPTIONS: tuple[Corruption, ...] = (occlusion, viewpoint, tone_curve, outlines, clutter)

@@ -64,7 +64,7 @@ class Source:
             return self.images(rows), None
         with _explained():
             images, labels = self._fetch(rows.tolist())
-            labels = torch.as_tensor(default_collate(labels) if isinstance(labels, list | tuple) else labels)
+            labels = torch.as_tensor(default_collate(list(labels)) if isinstance(labels, list | tuple) else labels)
             x = self._converted(images)
         return x, self._checked(labels.to(x.device))
 

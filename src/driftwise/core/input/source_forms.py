@@ -51,7 +51,7 @@ def _is_pair(data: Any) -> bool:
 
 
 def _open_pair(images: Any, labels: Any) -> Rows:
-    if not (isinstance(labels, _ARRAY | Sequence) and getattr(labels, "ndim", 1) and len(labels) == len(images)):
+    if not (isinstance(labels, _ARRAY | Sequence) and getattr(labels, "ndim", 1) > 0 and len(labels) == len(images)):
         labels = _as_labels(labels)
         if labels is None or len(labels) != len(images):
             raise DriftwiseError(f"The source data has {len(images)} images. Give as many labels, as numbers.")

@@ -5,7 +5,6 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,7 +77,7 @@ class Comparison:
         progress: Callable[[str, int, int], None] | None = None,
         **options: Any,
     ) -> None:
-        if not (isinstance(label_count, Integral) and 1 <= label_count <= MOST_TO_LABEL):
+        if not (isinstance(label_count, int | np.integer) and 1 <= label_count <= MOST_TO_LABEL):
             raise DriftwiseError(f"The label count cannot be {label_count!r}. Give a number from 1 to {MOST_TO_LABEL}.")
         self.adapter = adapt(model, method, **options)
         self.frozen = adapt(model, "source", **{name: options[name] for name in _ABOUT_THE_MODEL if name in options})

@@ -59,7 +59,7 @@ def conclude(comparison: Comparison, folders: Sequence[str] = ()) -> Assessment:
         cause = "Every image is unreadable, or has NaN or infinite values" if comparison.left_out else "It is empty"
         raise DriftwiseError(f"The data has no image to assess. {cause}.")
     assert comparison.adapter.shapes is not None
-    facts = calibration and calibration.facts
+    facts = calibration.facts if calibration else None
     result = judge(rows, facts, comparison.adapter.name, task.name, comparison.adapter.shapes.classes)
     stretches = np.array_split(np.arange(len(rows)), min(max(len(rows) // _fewest_images(task.name), 1), _MOST_POINTS))
     members: dict[str, list[int]] = {}

@@ -44,7 +44,8 @@ def _from_iterable(data: Iterable[Any], size: int) -> Iterator[tuple[Tensor, Seq
     batched, done = isinstance(data, DataLoader) and data.batch_sampler is not None, 0
     entries = (_images(entry, batched) for entry in data)
     for are_batches, run in groupby(entries, lambda entry: batched or isinstance(entry, list) or entry.ndim > 3):
-        for entry in run if are_batches else [run]:
+        groups: Iterable[Any] = run if are_batches else [run]  # noqa: B031 (it is used once)
+        for entry in groups:
             for batch, rows in _stacked(enumerate(entry, done), len(entry) if are_batches else size):
                 yield batch, rows
                 done = rows[-1] + 1
