@@ -248,6 +248,14 @@ def test_metrics_show_numbers_as_gauges_and_words_as_labels(client, monkeypatch)
     assert client.metrics()[key] == metrics.get(key, 0) + 1
 
 
+def test_metrics_show_each_streams_own_status(tmp_path):
+    with serving(tmp_path, how=Adaptation()) as client:
+        rows = {"yard": client.predict("yard", CLEAN[0]), "door": client.predict("door", 0 * CLEAN[0])}
+        statuses = {key[1:]: value for key, value in client.metrics().items() if key[0] == "driftwise_stream_status"}
+    assert rows["door"]["status"] == "input unusable" != rows["yard"]["status"]
+    assert statuses == {(row["status"], name): 1 for name, row in rows.items()}
+
+
 def test_a_bad_image_is_refused_with_the_cause_and_changes_nothing(client):
     whole, rows = png(NOISY[1]), [client.predict("refusing", NOISY[0])]
     for body, status, cause in [
