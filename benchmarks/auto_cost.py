@@ -3,7 +3,7 @@
     python benchmarks/auto_cost.py FOLDER resnet20 --batch-size 10
     python benchmarks/auto_cost.py FOLDER resnet18 --batch-size 1 --domains 1
 
-FOLDER is as for gauntlet.py. Each domain is 1,500 images under one corruption. The adapter and the plain model run on one
+FOLDER is as for gauntlet.py. A domain is 1,500 images under one corruption. The adapter and the plain model run on one
 thread, in turns, and are timed by the CPU time that they take. A ratio is of mean times, so that the audits count.
 """
 
