@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
-from study_fixtures import read_rows
+from small_runs import read_csv
 
 from driftwise.evaluation.metrics import Spread
 from driftwise.reports.tables import Cell, Table, as_latex, as_markdown, as_text, latex_text, write_table
@@ -25,7 +25,7 @@ def test_a_cell_shows_the_deviation_the_loss_and_the_published_figure():
 def test_csv_has_one_number_a_cell_and_no_formula(tmp_path):
     rows = {"=cmd()": {"@fog": Cell(Spread(-1.5, 0.25), Spread(2.0))}, "tent": {"@fog": Cell(Spread(0.0))}}
     write_table(Table("", rows, warnings=["Careful."]), tmp_path / "t")
-    first, second = read_rows(tmp_path / "t.csv")
+    first, second = read_csv(tmp_path / "t.csv")
     assert first == {
         "Method": "'=cmd()", "'@fog": "-1.5", "'@fog deviation": "0.25", "'@fog published": "2.0",
         "Warning": "Careful.",
