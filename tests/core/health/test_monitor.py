@@ -114,6 +114,8 @@ def test_the_guard_sees_the_harm_of_batch_statistics_on_runs_of_one_class():
     right, statuses = [], []
     for options in ({"method": "source"}, {"method": "bn1"}, {"method": "bn1", "guard": True}):
         adapter = driftwise.adapt(trained_net(), monitor=True, **options)
+        for batch in batches:  # seeing the harm takes some dozens of images
+            adapter(batch)
         right.append(float((torch.cat([adapter(batch) for batch in batches]).argmax(1) == labels).float().mean()))
         statuses.append(adapter.health.status)
     assert right[1] < right[0] - 0.3 and right[2] > right[0] - 0.1
