@@ -66,7 +66,7 @@ def _add_audit(state: State) -> None:
     """The whole correction was in use, so it starts with a clear lead. There are no source features to vote with."""
     length, chance = state["window.length"], state["window.chance"]
     zeros = length.new_zeros
-    lead = zeros(4, 2)
+    lead = zeros(4, 3)
     lead[3] = 1
     state |= {
         "blackout.has_seen_pictures": zeros(()),
@@ -79,6 +79,7 @@ def _add_audit(state: State) -> None:
         "audit.sample.credit": zeros(()) - _GRACE_IMAGES,
         "audit.lead": lead,
         "audit.squared_lead": lead.clone(),
+        "audit.bias": zeros(4, state["mix.source"].numel()),
         "audit.moved": zeros(4),
         "audit.choice": zeros(()) + 3,
         "audit.source.centre": zeros(0),

@@ -124,7 +124,8 @@ class Update:
                 expected = self.expected[index]
                 found = found - expected * ((found * expected).sum() / (expected.square().sum() + 1e-20)).clamp(0, 1)
             far = distance(found)
-            undone = found * unexplained_share(far, (spreads * self.evidence.allowance).sum())
+            share = unexplained_share(far, (spreads * self.evidence.allowance).sum())
+            undone = found * (self.evidence.strength * share)
         new = {"pooled_mean": mean, "pooled_var": var, "spreads": spreads, "distances": far, "undone": undone}
         for name, value in new.items():
             self.parts[name][index] = value

@@ -1,5 +1,6 @@
 """Judging, without labels, whether a correction helps."""
 
+import math
 from collections.abc import Sequence
 from enum import IntEnum
 
@@ -10,7 +11,7 @@ from torch.nn import functional as F
 from driftwise.core.health.source_features import SourceFeatures
 from driftwise.core.model.probing import Shapes
 from driftwise.core.state import Stored
-from driftwise.methods.auto.constants import CONSTANTS
+from driftwise.methods.auto.constants import CONSTANTS, constants_for
 from driftwise.methods.auto.window import Sample
 from driftwise.tasks import Task
 
@@ -25,30 +26,31 @@ class Candidate(IntEnum):
 
 
 class Audit(nn.Module):
-    """Keeps each correction's mean lead over the frozen model on the same images, in two scores.
+    """Keeps each correction's mean lead over the frozen model on the same images, in three scores.
 
     The first is the vote of the nearest source features or, without any, the relative margin. The second is the
-    plain margin. Neither depends on the mix of classes.
+    plain margin. The third is the relative margin again, but the frozen model is first given the correction's mean
+    change of the logits, since a mere bias towards one class makes answers clearer too. None assumes a mix of classes.
     """
 
-    stored = Stored("source", "sample", "lead", "squared_lead", "moved", "choice")
+    stored = Stored("source", "sample", "lead", "squared_lead", "bias", "moved", "choice")
 
-    def __init__(self, shapes: Shapes, dense: bool) -> None:
+    def __init__(self, size: tuple[int, ...], shapes: Shapes, dense: bool) -> None:
         super().__init__()
+        self.dense, self.constants = dense, constants_for(dense)
         self.source, self.sample = SourceFeatures(shapes), Sample(shapes)
-        self.lead = nn.Buffer(shapes.zeros(len(Candidate), 2))
-        self.squared_lead = nn.Buffer(shapes.zeros(len(Candidate), 2))
+        self.lead = nn.Buffer(shapes.zeros(len(Candidate), 3))
+        self.squared_lead = nn.Buffer(shapes.zeros(len(Candidate), 3))
+        self.bias = nn.Buffer(shapes.zeros(len(Candidate), math.prod(size)))
         # The share of probability that each candidate moves away from the frozen model's answers.
         self.moved = nn.Buffer(shapes.zeros(len(Candidate)))
         self.choice = nn.Buffer(shapes.zeros())
-        self.least_effect = max(CONSTANTS.least_effect, CONSTANTS.least_binary_effect / max(shapes.classes - 1, 1))
-        self.wanted = CONSTANTS.dense_audited_images if dense else CONSTANTS.audited_images
 
     def is_due(self, count: Tensor, window: Tensor, kept: Tensor) -> Tensor:
         """More is audited while the verdict is close and much depends on it."""
         is_close = self._surplus()[1:].amax(0).abs() < CONSTANTS.close_verdict
         more = torch.where(is_close & (self.moved.amax(0) > CONSTANTS.much_moved), CONSTANTS.more_if_close, 1.0)
-        return self.sample.is_due(count, self.wanted * more, window, kept)
+        return self.sample.is_due(count, self.constants.audited_images * more, window, kept)
 
     def observe(self, task: Task, outputs: Sequence[tuple[Tensor, Tensor]], count: Tensor, used: Tensor) -> Tensor:
         """Take in each candidate's logits and features, choose anew, and return the batch's share of the verdict.
@@ -58,17 +60,16 @@ class Audit(nn.Module):
         scores = torch.stack([self._scores(task, *output) for output in outputs])
         leads = (scores - scores[0]).nan_to_num(-1e3, -1e3, -1e3)
         count, shares = count.clamp(min=1), used / used.sum().to(leads.dtype)
-        lead, squared_lead = shares @ leads, shares @ leads.square()
         moved = torch.stack([task.disagreement(logits, outputs[0][0]) for logits, _ in outputs]).nan_to_num(1.0)
+        self._void_if_reversed(shares @ leads, count)
 
-        # A batch that the followed candidate loses, and by far more than it usually does, voids the running verdict.
-        error = ((self.squared_lead - self.lead.square()).clamp(min=0) / count).sqrt()
-        is_reversed = ((lead < 0) & (lead < self.lead - CONSTANTS.reversal * error)).all(1)
-        self.sample.length.mul_(~(is_reversed & self._followed()).any())
-
-        rate = self.sample.add(count, CONSTANTS.longest_audit)
-        self.lead.lerp_(lead, rate)
-        self.squared_lead.lerp_(squared_lead, rate)
+        rate = self.sample.add(count, self.constants.longest_audit)
+        unbiased = leads[..., 0]
+        if not (self.source.size or self.dense):
+            unbiased = self._lead_beyond_bias(task, torch.stack([logits for logits, _ in outputs]), shares, rate)
+        leads = torch.cat([leads, unbiased[..., None]], 2)
+        self.lead.lerp_(shares @ leads, rate)
+        self.squared_lead.lerp_(shares @ leads.square(), rate)
         self.moved.lerp_(moved @ shares, rate)
         self.choice.copy_(self._best(rate))
         return rate
@@ -79,19 +80,31 @@ class Audit(nn.Module):
         first = self.source.vote(features, logits.argmax(1), CONSTANTS.neighbours) if self.source.size else relative
         return torch.stack([first, margin], 1)
 
-    def _followed(self) -> Tensor:
-        return torch.arange(len(Candidate), device=self.choice.device) == self.choice
+    def _lead_beyond_bias(self, task: Task, logits: Tensor, shares: Tensor, rate: Tensor) -> Tensor:
+        """(candidates, images), from the logits of every candidate."""
+        self.bias.lerp_(shares @ (logits - logits[0]).flatten(2).nan_to_num(0, 0, 0), rate)
+        biased = logits[0] + self.bias.view(-1, 1, *logits.shape[2:])
+        leads = [task.margins(own)[1] - task.margins(other)[1] for own, other in zip(logits, biased, strict=True)]
+        return torch.stack(leads).nan_to_num(-1e3, -1e3, -1e3)
+
+    def _void_if_reversed(self, lead: Tensor, count: Tensor) -> None:
+        """A batch that the followed candidate loses, and by far more than it usually does, voids the verdict."""
+        usual = self.lead[:, :2]
+        error = ((self.squared_lead[:, :2] - usual.square()).clamp(min=0) / count).sqrt()
+        is_reversed = ((lead < 0) & (lead < usual - CONSTANTS.reversal * error)).all(1)
+        is_followed = torch.arange(len(Candidate), device=lead.device) == self.choice
+        self.sample.length.mul_(~(is_reversed & is_followed).any())
 
     def _surplus(self) -> Tensor:
         """For each candidate, the standard errors by which it leads more than it has to."""
         # The spread is about zero and not about the mean, so that a few images that happen to agree prove nothing.
         effects = self.lead / (self.squared_lead + 1e-12).sqrt()
         images = (self.sample.chance + 1e-12).rsqrt()
-        first, second = (effects * images).unbind(1)
+        first, second, third = (effects * images).unbind(1)
         if self.source.size:
             return first.minimum(second) - CONSTANTS.vote_lead
-        surplus = (first - CONSTANTS.margin_lead).minimum(second + CONSTANTS.margin_veto)
-        return torch.where(effects[:, 0] > self.least_effect, surplus, surplus.clamp(max=-CONSTANTS.hysteresis))
+        surplus = (first.minimum(third) - CONSTANTS.margin_lead).minimum(second + CONSTANTS.margin_veto)
+        return torch.where(effects[:, 0] > CONSTANTS.least_effect, surplus, surplus.clamp(max=-CONSTANTS.hysteresis))
 
     def _best(self, rate: Tensor) -> Tensor:
         """The candidate with the largest lead among those that pass, or else the frozen model."""

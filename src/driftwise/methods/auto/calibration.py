@@ -16,7 +16,7 @@ from driftwise.methods.auto.alignment import (
     image_moments,
     merged,
 )
-from driftwise.methods.auto.constants import CONSTANTS
+from driftwise.methods.auto.constants import CONSTANTS, constants_for
 from driftwise.methods.auto.novelty import layout
 from driftwise.methods.auto.source_groups import Groups
 
@@ -30,7 +30,7 @@ _BATCH = 25
 def learn_source(auto: "Auto", source: Source) -> None:
     """One pass over a sample of the source data, which calibrates every part."""
     dense = auto.task.dense
-    rows = source.shuffled(CONSTANTS.dense_source_images if dense else CONSTANTS.source_images)
+    rows = source.shuffled(constants_for(dense).source_images)
     parts = rows.split(1) if dense else rows.tensor_split(max(len(rows) // _BATCH, 1))
     guesses = [] if source.labelled else [_guess(auto, source, part) for part in parts]
     listed = torch.cat(guesses) if guesses else source.labelled_rows()[1]

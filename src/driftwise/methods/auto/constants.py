@@ -1,6 +1,6 @@
 """Every number that shapes what `auto` does, with its reason. Users set none of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -10,8 +10,6 @@ class Constants:
     # Source data.
     source_images: int = 2000
     """Measured once. More would hardly sharpen the statistics, and would slow the start."""
-    dense_source_images: int = 100
-    """The same for segmenters and detectors, whose images are large and hold many samples each."""
     class_groups: int = 50
     """The commonest classes, whose effect on each layer is kept. It bounds the size of the state."""
     images_to_know_a_class: int = 20
@@ -35,6 +33,8 @@ class Constants:
     new_below: float = 0.7
     repeat_above: float = 0.85
     """Correlations of coarse layouts. Unrelated images rarely reach the first; a shaking camera keeps the second."""
+    least_novelty: float = 0.0
+    """What an image counts for even if it is a repeat."""
 
     # The gate (3, 4).
     chance_margin: float = 2.0
@@ -54,8 +54,9 @@ class Constants:
     """What is left of these two allowances under a shift that is plainly larger than they are."""
     severity_power: int = 3
     """How fast they fall to that. A steep fall keeps them whole on unshifted input."""
-    dense_allowance: float = 0.1
-    """A frame holds many classes, and many samples of each channel, so this share of the allowances will do."""
+    allowance: float = 1.0
+    strength: float = 1.0
+    """Factors on the layers' whole allowance, and on what they undo."""
 
     # The input filter (5).
     largest_gain: float = 8.0
@@ -65,13 +66,13 @@ class Constants:
 
     # How much of the stream gets more than one plain pass.
     learnt_images: int = 150
-    """Layer statistics are taken from this many images in each window's length, so from all after a change."""
+    learnt_if_followed: int = 150
+    """Layer statistics are taken from this many images in each window's length, so from all after a change. The
+    second holds while the whole correction is followed, when that pass also gives the answer."""
     longest_layer_pool: int = 400
     """Of those images, so that the layers' pool reaches back about as far as a few windows."""
     audited_images: int = 30
     """The same for the audit, in which each image costs up to four passes."""
-    dense_audited_images: int = 8
-    """Each score is a mean over many pixels or boxes there, so few images will do."""
     longest_audit: int = 200
     """Enough for a lead of a fifth of a standard deviation to be clear."""
     close_verdict: float = 1.5
@@ -92,8 +93,7 @@ class Constants:
     margin_veto: float = 1.0
     """Without a vote: the same for the relative margin, which proves less, and how far the plain one may trail."""
     least_effect: float = 0.1
-    least_binary_effect: float = 0.4
-    """Without a vote, the least lead in standard deviations. With two classes, a mere bias raises the margin too."""
+    """Without a vote, the least lead in standard deviations, since on a long stream any trifle is significant."""
     hysteresis: float = 1.0
     """Standard errors by which the bar drops while a correction is followed, so that the verdict does not flicker."""
     reversal: float = 3.0
@@ -140,3 +140,24 @@ class Constants:
 
 
 CONSTANTS = Constants()
+
+# One frame of a segmenter or detector holds many classes and many samples of each channel. So a few frames say enough,
+# even of one road, and less is allowed for chance and class. But much of what sets the frames apart from the source is
+# their content, so only a part is undone.
+DENSE = replace(
+    CONSTANTS,
+    source_images=100,
+    longest_window=100,
+    least_novelty=0.5,
+    allowance=0.01,
+    strength=0.25,
+    learnt_images=8,
+    learnt_if_followed=100,
+    longest_layer_pool=4,
+    audited_images=8,
+    longest_audit=24,
+)
+
+
+def constants_for(dense: bool) -> Constants:
+    return DENSE if dense else CONSTANTS

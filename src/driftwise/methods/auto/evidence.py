@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from driftwise.core.model.probing import Shapes
 from driftwise.core.state import Stored
-from driftwise.methods.auto.constants import CONSTANTS
+from driftwise.methods.auto.constants import CONSTANTS, constants_for
 
 _TINY = 1e-12
 
@@ -23,6 +23,8 @@ class Evidence(NamedTuple):
     """How much more often than on the source each known class is predicted."""
     allowance: Tensor
     """The squared distance that needs no shift to explain it, as multiples of one image's and of one class's."""
+    strength: float = 1.0
+    """The share of the rest to undo."""
 
 
 def unexplained_share(squared_distance: Tensor, explained: Tensor) -> Tensor:
@@ -84,8 +86,8 @@ class ClassMix(nn.Module):
             by_class = CONSTANTS.class_per_image * by_class
             fading = _fading(distances, spreads[:, 0] * (by_image + CONSTANTS.stored_slack + by_class))
             by_image = by_image + (CONSTANTS.stored_slack * fading).clamp(min=CONSTANTS.least_stored_slack)
-        scale = CONSTANTS.dense_allowance if self.dense else 1
-        return evidence._replace(allowance=scale * torch.stack([by_image, by_class]))
+        own = constants_for(self.dense)
+        return evidence._replace(allowance=own.allowance * torch.stack([by_image, by_class]), strength=own.strength)
 
     def observe(self, logits: Tensor, evidence: Evidence, chance: Tensor) -> None:
         if self.dense:

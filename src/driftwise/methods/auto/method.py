@@ -26,7 +26,7 @@ from driftwise.methods.auto.alignment import Alignment, Update
 from driftwise.methods.auto.audit import Audit, Candidate
 from driftwise.methods.auto.calibration import learn_source
 from driftwise.methods.auto.class_means import ClassMeans
-from driftwise.methods.auto.constants import CONSTANTS
+from driftwise.methods.auto.constants import CONSTANTS, constants_for
 from driftwise.methods.auto.evidence import ClassMix
 from driftwise.methods.auto.folding import fold_filter
 from driftwise.methods.auto.label_memory import LabelMemory
@@ -103,9 +103,10 @@ class Auto(Adapter):
         self.novelty = Novelty(shapes) if self.basis else None
         self.filter = InputFilter(shapes) if self.basis and self.has_source else None
         described = describe(*self.basis.analyse(example)[::2]) if self.basis else describe_any(example)
-        self.window, self.learnt = Window(described.shape[1], shapes), Sample(shapes)
+        self.constants = constants_for(dense)
+        self.window, self.learnt = Window(described.shape[1], shapes, self.constants.longest_window), Sample(shapes)
         self.mix = ClassMix(size, shapes, dense)
-        self.audit, self.class_means = Audit(shapes, dense), ClassMeans(shapes)
+        self.audit, self.class_means = Audit(size, shapes, dense), ClassMeans(shapes)
         self.memory = LabelMemory(size, shapes) if self.settings.label_memory and not dense else None
         if not (self.has_source or self.alignment):
             self.warn_idle(
@@ -187,6 +188,7 @@ class Auto(Adapter):
         if self.basis and self.novelty:
             colour, coefficients, power = self._basis_for(x).analyse(x)
             descriptions, novelty = describe(colour, power), self.novelty(layout(coefficients), usable)
+            novelty = novelty.clamp(min=self.constants.least_novelty) * usable
         else:
             coefficients, descriptions, novelty = x.new_zeros(0), describe_any(x), usable.to(x.dtype)
         weights, foreign, rate, kept = self.window.advance(descriptions, novelty, usable)
@@ -195,7 +197,9 @@ class Auto(Adapter):
             self.filter.observe(colour, power, familiar.to(x.dtype), rate)
         audited = weights.maximum(CONSTANTS.repeat_weight * familiar).sum()
         audit = self.audit.is_due(audited, self.window.length, kept)
-        learn = self.learnt.is_due(count, CONSTANTS.learnt_images, self.window.length, kept)
+        is_followed = self.audit.choice == int(Candidate.ALL_LAYERS)
+        wanted = torch.where(is_followed, self.constants.learnt_if_followed, self.constants.learnt_images)
+        learn = self.learnt.is_due(count, wanted.to(x.dtype), self.window.length, kept)
         due = torch.stack([(learn | audit) & (count > 0), audit & (audited > 0), foreign.any()])
         return coefficients, weights, foreign, familiar, kept, due
 
@@ -219,7 +223,8 @@ class Auto(Adapter):
         rows = torch.arange(filtered.shape[0], device=filtered.device)
         filtered = filtered[torch.where(familiar, rows, weights.argmax())]
         count = weights.sum()
-        evidence = self.mix.weigh(self.learnt.add(count, CONSTANTS.longest_layer_pool), count, self.learnt.chance)
+        rate = self.learnt.add(count, self.constants.longest_layer_pool)
+        evidence = self.mix.weigh(rate, count, self.learnt.chance)
         update = None
         if layers := self.alignment:
             for_layers = self.mix.for_layers(evidence, layers.distances, layers.spreads, layers.calibrated)

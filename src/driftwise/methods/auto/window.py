@@ -80,8 +80,9 @@ class Window(Pool):
 
     stored = Stored("mean", "var", "var_count", "previous", "surprise", "surprise_chance", "foreign_run")
 
-    def __init__(self, width: int, shapes: Shapes) -> None:
+    def __init__(self, width: int, shapes: Shapes, longest: int) -> None:
         super().__init__(shapes)
+        self.longest = longest
         self.mean = nn.Buffer(shapes.zeros(width))
         self.var = nn.Buffer(shapes.zeros(width) + 1)
         self.var_count = nn.Buffer(shapes.zeros() + 2)
@@ -111,7 +112,7 @@ class Window(Pool):
         for evidence in (self.length, self.surprise):
             evidence.mul_(~restart)
         kept = self.length / before
-        rate = self.add(count, CONSTANTS.longest_window)
+        rate = self.add(count, self.longest)
         self.mean.lerp_(shares @ descriptions, rate)
         self._measure_spread(descriptions, shares, count, restart)
         return Arrival(weights, (foreign & ~restart) | (restart & usable & ~latest), rate, kept)
