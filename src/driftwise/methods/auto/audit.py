@@ -38,7 +38,7 @@ class Audit(nn.Module):
     def __init__(self, size: tuple[int, ...], shapes: Shapes, dense: bool) -> None:
         super().__init__()
         self.dense, self.constants = dense, constants_for(dense)
-        self.source, self.sample = SourceFeatures(shapes), Sample(shapes)
+        self.source, self.sample = SourceFeatures(shapes), Sample(shapes, self.constants.longest_audit)
         self.lead = nn.Buffer(shapes.zeros(len(Candidate), 3))
         self.squared_lead = nn.Buffer(shapes.zeros(len(Candidate), 3))
         self.bias = nn.Buffer(shapes.zeros(len(Candidate), math.prod(size)))
@@ -63,7 +63,7 @@ class Audit(nn.Module):
         moved = torch.stack([task.disagreement(logits, outputs[0][0]) for logits, _ in outputs]).nan_to_num(1.0)
         self._void_if_reversed(shares @ leads, count)
 
-        rate = self.sample.add(count, self.constants.longest_audit)
+        rate = self.sample.add(count)
         unbiased = leads[..., 0]
         if not (self.source.size or self.dense):
             unbiased = self._lead_beyond_bias(task, torch.stack([logits for logits, _ in outputs]), shares, rate)

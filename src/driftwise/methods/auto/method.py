@@ -104,7 +104,8 @@ class Auto(Adapter):
         self.filter = InputFilter(shapes) if self.basis and self.has_source else None
         described = describe(*self.basis.analyse(example)[::2]) if self.basis else describe_any(example)
         self.constants = constants_for(dense)
-        self.window, self.learnt = Window(described.shape[1], shapes, self.constants.longest_window), Sample(shapes)
+        self.window = Window(described.shape[1], shapes, self.constants.longest_window)
+        self.learnt = Sample(shapes, self.constants.longest_layer_pool)
         self.mix = ClassMix(size, shapes, dense)
         self.audit, self.class_means = Audit(size, shapes, dense), ClassMeans(shapes)
         self.memory = LabelMemory(size, shapes) if self.settings.label_memory and not dense else None
@@ -223,8 +224,7 @@ class Auto(Adapter):
         rows = torch.arange(filtered.shape[0], device=filtered.device)
         filtered = filtered[torch.where(familiar, rows, weights.argmax())]
         count = weights.sum()
-        rate = self.learnt.add(count, self.constants.longest_layer_pool)
-        evidence = self.mix.weigh(rate, count, self.learnt.chance)
+        evidence = self.mix.weigh(self.learnt.add(count), count, self.learnt.chance)
         update = None
         if layers := self.alignment:
             for_layers = self.mix.for_layers(evidence, layers.distances, layers.spreads, layers.calibrated)

@@ -25,15 +25,16 @@ class Pool(nn.Module):
 
     stored = Stored("length", "chance")
 
-    def __init__(self, shapes: Shapes) -> None:
+    def __init__(self, shapes: Shapes, longest: int) -> None:
         super().__init__()
+        self.longest = longest
         self.length = nn.Buffer(shapes.zeros())
         self.chance = nn.Buffer(shapes.zeros())
 
-    def add(self, count: Tensor, longest: int) -> Tensor:
+    def add(self, count: Tensor) -> Tensor:
         """Take in `count` images, and return their share of the pool."""
         count = count.clamp(min=1e-6)
-        self.length.copy_((self.length + count).clamp(max=longest).maximum(count))
+        self.length.copy_((self.length + count).clamp(max=self.longest).maximum(count))
         # Later images weigh more, since the first ones were seen before the correction had settled.
         rate = 2 * count / (self.length + count)
         self.chance.copy_((1 - rate).square() * self.chance + rate.square() / count.clamp(min=1e-6))
@@ -45,14 +46,14 @@ class Sample(Pool):
 
     stored = Stored("credit")
 
-    def __init__(self, shapes: Shapes) -> None:
-        super().__init__(shapes)
+    def __init__(self, shapes: Shapes, longest: int) -> None:
+        super().__init__(shapes, longest)
         self.credit = nn.Buffer(shapes.zeros())
 
-    def is_due(self, count: Tensor, wanted: Tensor | int, window: Tensor, kept: Tensor) -> Tensor:
+    def is_due(self, count: Tensor, wanted: Tensor, window: Tensor, kept: Tensor) -> Tensor:
         """Whether to take this batch, so as to get `wanted` images in each window's length."""
         self.length.mul_(kept)
-        is_short = self.length + count <= wanted
+        is_short = self.length + count <= wanted.clamp(max=self.longest)
         credit = self.credit + count * torch.where(is_short, 1.0, wanted / window.clamp(min=wanted))
         due = credit >= count.clamp(min=1) - 1e-3
         self.credit.copy_((credit - due * count.clamp(min=1)).clamp(min=self.credit.clamp(max=0)))
@@ -81,8 +82,7 @@ class Window(Pool):
     stored = Stored("mean", "var", "var_count", "previous", "surprise", "surprise_chance", "foreign_run")
 
     def __init__(self, width: int, shapes: Shapes, longest: int) -> None:
-        super().__init__(shapes)
-        self.longest = longest
+        super().__init__(shapes, longest)
         self.mean = nn.Buffer(shapes.zeros(width))
         self.var = nn.Buffer(shapes.zeros(width) + 1)
         self.var_count = nn.Buffer(shapes.zeros() + 2)
@@ -112,7 +112,7 @@ class Window(Pool):
         for evidence in (self.length, self.surprise):
             evidence.mul_(~restart)
         kept = self.length / before
-        rate = self.add(count, self.longest)
+        rate = self.add(count)
         self.mean.lerp_(shares @ descriptions, rate)
         self._measure_spread(descriptions, shares, count, restart)
         return Arrival(weights, (foreign & ~restart) | (restart & usable & ~latest), rate, kept)
