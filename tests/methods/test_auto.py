@@ -177,6 +177,34 @@ def test_a_correction_that_harms_is_held_back(cifar, monkeypatch):
     assert adapter.audit.choice == Candidate.FROZEN
 
 
+def verdict(model, inputs, correct):
+    """Whether the audit, without source data, follows a correction that is given as a function of the logits."""
+    adapter = driftwise.adapt(model)
+    adapter(inputs[:1])
+    for logits in model(inputs).split(10):
+        frozen = adapter.task.logits(logits)
+        outputs = [(frozen, frozen), *[(adapter.task.logits(correct(logits)), frozen)] * 3]
+        adapter.audit.observe(adapter.task, outputs, torch.tensor(10.0), torch.ones(10, dtype=torch.bool))
+    return bool(adapter.audit.choice)
+
+
+@pytest.mark.filterwarnings("ignore::driftwise.DriftwiseWarning")
+def test_the_audit_takes_no_bias_towards_one_class_for_help():
+    model, inputs = nn.Linear(2, 2).requires_grad_(False), torch.randn(200, 2, generator=torch.manual_seed(0))
+    model.weight.copy_(torch.eye(2)), model.bias.zero_()
+    assert verdict(model, inputs, lambda logits: 2 * logits)
+    assert not verdict(model, inputs, lambda logits: logits + torch.tensor([5.0, 0]))
+
+
+@pytest.mark.filterwarnings("ignore::driftwise.DriftwiseWarning")
+def test_the_audit_takes_no_mask_of_one_class_for_help():
+    model = nn.Conv2d(3, 3, 1, bias=False).requires_grad_(False)
+    model.weight.copy_(torch.eye(3)[..., None, None])
+    inputs = torch.randn(30, 3, 16, 16, generator=torch.manual_seed(0))
+    assert verdict(model, inputs, lambda logits: 2 * logits)
+    assert not verdict(model, inputs, lambda logits: logits + torch.tensor([9.0, 0, 0]).view(3, 1, 1))
+
+
 def test_class_means_follow_a_shift_of_the_features_and_keep_still_without_one():
     draws = torch.Generator().manual_seed(0)
     means, labels = torch.randn(5, 32, generator=draws), torch.arange(600) % 5

@@ -88,7 +88,8 @@ def _add_audit(state: State) -> None:
         "class_means.classes": zeros(0).long(),
         "class_means.totals": zeros(6),
     }
-    state |= {f"class_means.{name}": zeros(0) for name in ("centre", "counts")}
+    state |= {f"class_means.{name}": zeros(0) for name in ("centre", "counts", "recent_sum")}
+    state |= {f"class_means.{name}": zeros(()) for name in ("recent_count", "squared_gain")}
     state |= {f"class_means.{name}": zeros(0, 0) for name in ("whitening", "source_means", "sums")}
     if "memory.trust" in state:
         state |= {f"memory.{name}": torch.zeros_like(state["memory.trust"]) for name in ("margin", "source_margin")}

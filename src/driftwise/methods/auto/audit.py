@@ -15,6 +15,9 @@ from driftwise.methods.auto.constants import CONSTANTS, constants_for
 from driftwise.methods.auto.window import Sample
 from driftwise.tasks import Task
 
+_ROUNDING = 1e-4
+"""A lead this small may come from the arithmetic alone, however steady it is."""
+
 
 class Candidate(IntEnum):
     """Each does what the one before does, and more."""
@@ -98,7 +101,7 @@ class Audit(nn.Module):
     def _surplus(self) -> Tensor:
         """For each candidate, the standard errors by which it leads more than it has to."""
         # The spread is about zero and not about the mean, so that a few images that happen to agree prove nothing.
-        effects = self.lead / (self.squared_lead + 1e-12).sqrt()
+        effects = self.lead / (self.squared_lead + _ROUNDING**2).sqrt()
         images = (self.sample.chance + 1e-12).rsqrt()
         first, second, third = (effects * images).unbind(1)
         if self.source.size:

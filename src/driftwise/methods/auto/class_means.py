@@ -15,7 +15,10 @@ class ClassMeans(nn.Module):
     Its own answers are never fed back, since it would then drift into a few classes.
     """
 
-    stored = Stored("sums", "counts", "totals", constant=("classes", "centre", "whitening", "source_means"))
+    stored = Stored(
+        *("sums", "counts", "recent_sum", "recent_count", "totals", "squared_gain"),
+        constant=("classes", "centre", "whitening", "source_means"),
+    )
 
     def __init__(self, shapes: Shapes) -> None:
         super().__init__()
@@ -25,9 +28,13 @@ class ClassMeans(nn.Module):
         self.source_means: Tensor = nn.Buffer(shapes.zeros(0, 0))
         self.sums: Tensor = nn.Buffer(shapes.zeros(0, 0))
         self.counts: Tensor = nn.Buffer(shapes.zeros(0))
-        # Over recent images: the squared sizes of the logits and of the discriminant, the squared distances to the
-        # moved and to the source's means, the length of the features, and the number of images.
+        # What the means that come from those two have left over of the latest images, and the number of these.
+        self.recent_sum: Tensor = nn.Buffer(shapes.zeros(0))
+        self.recent_count = nn.Buffer(shapes.zeros())
+        # Over the stream: the squared sizes of the logits and of the discriminant, the squared distance that the moved
+        # means save, that to the source's means, the length of the features, and the number of images.
         self.totals = nn.Buffer(shapes.zeros(6))
+        self.squared_gain = nn.Buffer(shapes.zeros())
 
     def calibrate(self, features: Tensor, labels: Tensor) -> None:
         counts = labels.bincount()
@@ -48,39 +55,48 @@ class ClassMeans(nn.Module):
         self.classes, self.centre = classes, centre.to(features)
         self.whitening, self.source_means = (components @ whitening).to(features), (means @ whitening).to(features)
         self.sums, self.counts = torch.zeros_like(self.source_means), features.new_zeros(len(classes))
+        self.recent_sum = torch.zeros_like(self.source_means[0])
 
     @property
     def weight(self) -> Tensor:
         """The discriminant's share in the answer: 0 unless the moved means have foretold new images better."""
-        gain = 1 - (self.totals[2] + 1e-6) / (self.totals[3] + 1e-6)
+        gain = (self.totals[2] - CONSTANTS.class_lead * self.squared_gain.sqrt()) / (self.totals[3] + 1e-6)
         least, full = CONSTANTS.least_class_gain, CONSTANTS.full_class_gain
         return CONSTANTS.class_weight * ((gain - least) / (full - least)).clamp(0, 1)
 
-    def _means(self) -> Tensor:
+    def _slow_means(self) -> Tensor:
         """The source's, plus a shift that all classes share, plus each one's own."""
         counts = self.counts[:, None]
         residuals = self.sums - counts * self.source_means
         shared = residuals.sum(0) / (counts.sum() + CONSTANTS.shift_prior)
         return self.source_means + shared + (residuals - counts * shared) / (counts + CONSTANTS.class_prior)
 
+    def _recent_shift(self) -> Tensor:
+        """It follows a change of domain that the raw input does not show."""
+        return self.recent_sum / (self.recent_count + CONSTANTS.shift_prior)
+
     def _scale(self) -> Tensor:
         return (self.totals[0] / self.totals[1].clamp(min=1e-12)).sqrt()
 
     def forward(self, logits: Tensor, features: Tensor, weights: Tensor, kept: Tensor) -> Tensor:
         """The blended logits. Each image is then learnt from, as far as its weight says."""
-        for evidence in (self.sums, self.counts, self.totals):
+        for evidence in (self.sums, self.counts, self.recent_sum, self.recent_count, self.totals):
             evidence.mul_(kept)
-        points = (F.normalize(features) - self.centre) @ self.whitening
+        points, slow = (F.normalize(features) - self.centre) @ self.whitening, self._slow_means()
         own, shares = logits[:, self.classes], logits.softmax(1)[:, self.classes] * weights[:, None]
-        moved, unmoved = (_squared_distances(points, means) for means in (self._means(), self.source_means))
+        moved, unmoved = (_squared_distances(points, at) for at in (slow + self._recent_shift(), self.source_means))
         centred, discriminant = own - own.mean(1, keepdim=True), (moved.mean(1, keepdim=True) - moved) / 2
 
-        decay = (-weights.sum() / CONSTANTS.class_horizon).exp()
+        decay, faster = ((-weights.sum() / span).exp() for span in (CONSTANTS.class_horizon, CONSTANTS.shift_horizon))
         sizes = [weights @ scores.square().sum(1) for scores in (centred, discriminant)]
-        distances = [(shares * squared).sum() for squared in (moved, unmoved)]
+        gains = (shares * (unmoved - moved)).sum(1)
+        distances = [gains.sum(), (shares * unmoved).sum()]
         self.totals.mul_(decay).add_(torch.stack([*sizes, *distances, weights @ features.norm(dim=1), weights.sum()]))
+        self.squared_gain.mul_((kept * decay).square()).add_(gains.square().sum())
         self.sums.mul_(decay).add_(shares.T @ points)
         self.counts.mul_(decay).add_(shares.sum(0))
+        self.recent_sum.mul_(faster).add_(shares.sum(1) @ points - shares.sum(0) @ slow)
+        self.recent_count.mul_(faster).add_(shares.sum())
 
         blended = own + self.weight * (self._scale() * discriminant - centred)
         # Together, these classes stay as likely as they were against those that have no mean.
@@ -91,7 +107,7 @@ class ClassMeans(nn.Module):
         """Blend the discriminant into the layer that gives the logits, for features of the usual length."""
         if not (isinstance(head, nn.Linear) and head.bias is not None and head.out_features == classes):
             return
-        means, length = self._means(), self.totals[4] / self.totals[5]
+        means, length = self._slow_means() + self._recent_shift(), self.totals[4] / self.totals[5]
         directions = means @ self.whitening.T
         theirs = torch.cat([directions / length, -(directions @ self.centre + means.square().sum(1) / 2)[:, None]], 1)
         own = torch.cat([head.weight, head.bias[:, None]], 1).to(theirs)

@@ -110,7 +110,10 @@ class Constants:
     shift_prior: float = 20.0
     """The same for the shift that all classes share."""
     class_horizon: int = 500
-    """Images after which the class means have mostly forgotten."""
+    shift_horizon: int = 50
+    """Images after which the class means, and the latest shift that they share, have mostly forgotten."""
+    class_lead: float = 2.0
+    """Standard errors that are taken off the means' gain, since a few images can show one by chance."""
     class_weight: float = 0.8
     """The discriminant's largest share in the answer. The rest keeps what the head learnt from more data."""
     least_class_gain: float = 0.02
