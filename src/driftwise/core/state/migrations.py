@@ -79,7 +79,7 @@ def _add_audit(state: State) -> None:
         "audit.sample.credit": zeros(()) - _GRACE_IMAGES,
         "audit.lead": lead,
         "audit.squared_lead": lead.clone(),
-        "audit.bias": zeros(4, state["mix.source"].numel()),
+        "audit.usual": state["mix.source"].flatten().repeat(4, 1),
         "audit.moved": zeros(4),
         "audit.choice": zeros(()) + 3,
         "audit.source.centre": zeros(0),

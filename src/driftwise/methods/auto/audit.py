@@ -32,11 +32,11 @@ class Audit(nn.Module):
     """Keeps each correction's mean lead over the frozen model on the same images, in three scores.
 
     The first is the vote of the nearest source features or, without any, the relative margin. The second is the
-    plain margin. The third is the relative margin again, but the frozen model is first given the correction's mean
-    change of the logits, since a mere bias towards one class makes answers clearer too. None assumes a mix of classes.
+    plain margin. Without a vote there is a third, the information that an image gives about its answer, since a mere
+    bias towards one class makes answers clearer too. It can only hold a candidate back.
     """
 
-    stored = Stored("source", "sample", "lead", "squared_lead", "bias", "moved", "choice")
+    stored = Stored("source", "sample", "lead", "squared_lead", "usual", "moved", "choice")
 
     def __init__(self, size: tuple[int, ...], shapes: Shapes, dense: bool) -> None:
         super().__init__()
@@ -44,7 +44,8 @@ class Audit(nn.Module):
         self.source, self.sample = SourceFeatures(shapes), Sample(shapes, self.constants.longest_audit)
         self.lead = nn.Buffer(shapes.zeros(len(Candidate), 3))
         self.squared_lead = nn.Buffer(shapes.zeros(len(Candidate), 3))
-        self.bias = nn.Buffer(shapes.zeros(len(Candidate), math.prod(size)))
+        # Each candidate's mean probabilities.
+        self.usual = nn.Buffer(shapes.zeros(len(Candidate), math.prod(size)))
         # The share of probability that each candidate moves away from the frozen model's answers.
         self.moved = nn.Buffer(shapes.zeros(len(Candidate)))
         self.choice = nn.Buffer(shapes.zeros())
@@ -67,10 +68,11 @@ class Audit(nn.Module):
         self._void_if_reversed(shares @ leads, count)
 
         rate = self.sample.add(count)
-        unbiased = leads[..., 0]
+        third = leads[..., 0]
         if not (self.source.size or self.dense):
-            unbiased = self._lead_beyond_bias(task, torch.stack([logits for logits, _ in outputs]), shares, rate)
-        leads = torch.cat([leads, unbiased[..., None]], 2)
+            information = self._information(torch.stack([logits for logits, _ in outputs]), shares, rate)
+            third = information - information[0]
+        leads = torch.cat([leads, third[..., None]], 2)
         self.lead.lerp_(shares @ leads, rate)
         self.squared_lead.lerp_(shares @ leads.square(), rate)
         self.moved.lerp_(moved @ shares, rate)
@@ -83,12 +85,11 @@ class Audit(nn.Module):
         first = self.source.vote(features, logits.argmax(1), CONSTANTS.neighbours) if self.source.size else relative
         return torch.stack([first, margin], 1)
 
-    def _lead_beyond_bias(self, task: Task, logits: Tensor, shares: Tensor, rate: Tensor) -> Tensor:
-        """(candidates, images), from the logits of every candidate."""
-        self.bias.lerp_(shares @ (logits - logits[0]).flatten(2).nan_to_num(0, 0, 0), rate)
-        biased = logits[0] + self.bias.view(-1, 1, *logits.shape[2:])
-        leads = [task.margins(own)[1] - task.margins(other)[1] for own, other in zip(logits, biased, strict=True)]
-        return torch.stack(leads).nan_to_num(-1e3, -1e3, -1e3)
+    def _information(self, logits: Tensor, shares: Tensor, rate: Tensor) -> Tensor:
+        """(candidates, images): the Kullback-Leibler divergence of each answer from the candidate's usual one."""
+        probabilities = logits.softmax(-1).flatten(2).nan_to_num(0, 0, 0)
+        self.usual.lerp_(shares @ probabilities, rate)
+        return (probabilities * ((probabilities + 1e-6) / (self.usual[:, None] + 1e-6)).log()).sum(2)
 
     def _void_if_reversed(self, lead: Tensor, count: Tensor) -> None:
         """A batch that the followed candidate loses, and by far more than it usually does, voids the verdict."""
