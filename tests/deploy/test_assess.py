@@ -138,9 +138,9 @@ def test_the_interval_holds_in_every_population(total, drawn):
     assert 0.9 <= min(coverages) < 0.97
 
 
-def rows(count=400, differ=0.4, frozen=0.5, adapted=0.75, unfamiliar=0.0):
+def rows(count=400, differ=0.4, frozen=0.5, adapted=0.75, unfamiliar=0.0, novelty=1.0):
     steps = np.arange(count)
-    columns = (steps < differ * count, frozen, adapted, unfamiliar, steps % 5, steps % 5)
+    columns = (steps < differ * count, frozen, adapted, unfamiliar, novelty, steps % 5, steps % 5)
     return Rows(*(np.broadcast_to(column, count).astype(np.float32) for column in columns))
 
 

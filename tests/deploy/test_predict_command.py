@@ -45,6 +45,13 @@ def test_rows_are_what_the_library_answers():
     assert found[-1]["drift"] == pytest.approx(adapter.health.drift, abs=1e-4)
 
 
+def test_rows_have_a_status_and_with_source_images_an_estimated_accuracy(tmp_path, capsys):
+    assert predict("out.csv", "--source", write_classes(tmp_path / "source")) == 0
+    first, *_, last = rows("out.csv")
+    assert first["estimated_accuracy"] == "" and 0 < (estimate := float(last["estimated_accuracy"])) <= 100
+    assert f"{last['status']}, estimated accuracy {estimate:.0f}%" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("suffix", ["csv", "jsonl"])
 def test_a_stopped_call_ends_as_an_unbroken_one(tmp_path, monkeypatch, suffix):
     assert predict(f"whole.{suffix}", *TENT) == 0

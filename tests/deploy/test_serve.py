@@ -256,6 +256,13 @@ def test_metrics_show_each_streams_own_status(tmp_path):
     assert statuses == {(row["status"], name): 1 for name, row in rows.items()}
 
 
+def test_the_estimated_accuracy_reaches_replies_and_metrics(tmp_path):
+    with serving(tmp_path / "states", how=Adaptation(source=str(write_classes(tmp_path / "source")))) as client:
+        rows = [client.predict("yard", image) for image in CLEAN[:21]]
+        assert rows[0]["estimated_accuracy"] is None and rows[-1]["estimated_accuracy"] > 50
+        assert client.metrics()["driftwise_stream_estimated_accuracy", "yard"] == rows[-1]["estimated_accuracy"]
+
+
 def test_a_bad_image_is_refused_with_the_cause_and_changes_nothing(client):
     whole, rows = png(NOISY[1]), [client.predict("refusing", NOISY[0])]
     for body, status, cause in [

@@ -48,7 +48,7 @@ def predict(
         source_domains: The domains of --source to use, separated by commas.
         columns: The headings of the manifests, if they are not the usual ones: path=photo,label=species.
         guard: Roll back to the last healthy state on collapse.
-        no_monitor: Leave the columns drift, strength and collapse empty, and save their forward passes.
+        no_monitor: Leave the columns of the stream's health empty, and save their forward passes.
         multilabel: The model's outputs are independent yes-or-no answers.
         features: The module whose input is the features, if that is not the last linear layer.
         batch_size: Images in a batch: 10 unless given, or 1 for a segmenter or a detector.
@@ -111,7 +111,8 @@ def predict(
         print(f"{outcome.failed:,} could not be labelled: see the error column.")
     if outcome.adapter.monitor is not None:
         health = outcome.adapter.health
+        accuracy = "" if health.estimated_accuracy is None else f"estimated accuracy {health.estimated_accuracy:.0f}%, "
         print(
-            f"At the end: drift {health.drift:.3g}, strength {health.strength:.2f}, collapse {health.collapse:.2f}, "
-            f"{health.rollbacks} rollbacks."
+            f"At the end: {health.status}, {accuracy}drift {health.drift:.3g}, strength {health.strength:.2f}, "
+            f"collapse {health.collapse:.2f}, {health.rollbacks} rollbacks."
         )

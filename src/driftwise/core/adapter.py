@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from driftwise.core import settings as base
 from driftwise.core.execution import Executor, has_bfloat16
 from driftwise.core.execution.context import Lock, own_draws
+from driftwise.core.health.estimate import Grounds
 from driftwise.core.health.guard import Guard
 from driftwise.core.health.monitor import Health, Monitor, Status
 from driftwise.core.input.feeding import feed
@@ -65,6 +66,8 @@ class Adapter(nn.Module):
     begun: Any = None
     features: Tensor | None = None
     """Those behind the latest step's answers, if the method reads them."""
+    grounds: Grounds | None = None
+    """What the latest step's answers are judged by, if the method `audits_itself` and the model is a classifier."""
     shares_weights: ClassVar[bool] = False
     """A promise to write only to weights that came from `trainable` or `follow`, so that the rest can be held once.
     It is not inherited, since a subclass may write to any."""
@@ -293,7 +296,7 @@ class Adapter(nn.Module):
 
     @property
     def health(self) -> Health:
-        """Drift, strength of adaptation and collapse, measured without labels."""
+        """A status in a word, the estimated accuracy, drift, strength and collapse, all measured without labels."""
         if self.monitor is None:
             raise DriftwiseError("This adapter is not monitored. Make it with monitor=True or guard=True.")
         with self._exclusive():
@@ -362,10 +365,7 @@ class Adapter(nn.Module):
         source.task = self.task
         source.load(torch.tensor([0]))  # labels of the wrong form show now, whether or not the method uses them
         if self.monitor is not None:
-            most, at_once = (16, 1) if self.task.dense else (256, 32)
-            # Evenly spaced rows use no random draw, so a monitor does not change what the method does.
-            rows = torch.linspace(0, len(source) - 1, min(len(source), most)).long()
-            self.monitor.take_reference([source.load(part)[0] for part in rows.split(at_once)])
+            self.monitor.learn_source(source)
         try:
             self.prepare(source)
         except (TypeError, AttributeError):
@@ -402,7 +402,7 @@ class Adapter(nn.Module):
             with own_draws(self.random.seed):
                 self.allocate(shapes)
             if self.monitor is not None:
-                self.monitor.allocate(shapes.zeros(2, *shapes.input))
+                self.monitor.allocate(shapes, self.has_source)
             self.shapes = shapes
             self._start_from(self._layout.tensors(Scope.STREAM))
         return self.shapes

@@ -72,6 +72,12 @@ def test_the_guard_undoes_a_collapse():
     assert guarded.health.rollbacks > 0
 
 
+def test_a_collapse_lowers_the_estimated_accuracy_however_sure_the_model_is():
+    adapter = collapsing(3, source=source_data(), monitor=True)
+    assert accuracy(adapter, 1) < 0.4
+    assert adapter.health.estimated_accuracy < 40
+
+
 def test_a_guarded_adapter_resumes_with_its_healthy_state(tmp_path):
     adapter = collapsing(0.1, guard=True)
     accuracy(adapter, 1)

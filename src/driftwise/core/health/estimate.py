@@ -2,25 +2,42 @@
 
 This is ATC (Garg et al., 2022): the share of images whose score passes a threshold, which is set so that this share
 equals the accuracy on images with known labels. Here those are corrupted copies of the source images, since the model
-has often been trained on the originals, and the score is a margin that does not grow with the size of the features.
+has often been trained on the originals. And the score is not confidence, which stays high on a broken model.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from driftwise.core.health.corrupted_copies import CORRUPTIONS, corrupted
+from driftwise.core.health.source_features import SourceFeatures
 from driftwise.core.input.source import Source
 from driftwise.core.learning.random import Random
 from driftwise.core.model.features import logits_and_features
 from driftwise.core.model.network import Network
-from driftwise.core.state import Stored
+from driftwise.core.state import Constant, Stored
 
 _BATCH = 16
-# In standard deviations of the score. A soft threshold gives steadier shares over few images.
-_SOFTNESS = 0.1
+_FEWEST_COPIES, _COPIES_AN_IMAGE = 160, 2
+# With fewer source images than this for each class, their vote says nothing.
+_IMAGES_A_CLASS = 3
+# These two were set on the development streams of benchmarks/assess.py.
+_VOTE_SHARE = 0.3
+_SOFTNESS = 0.15
+"""In standard deviations of the score. A soft threshold gives steadier shares over few images."""
+
+
+class Grounds(NamedTuple):
+    """What a batch's answers are judged by."""
+
+    logits: Tensor
+    features: Tensor
+    context: Tensor
+    """What the preceding images add to the logits, where the stream has runs of one class."""
+    novelty: Tensor
+    """For each image, from 0 for a repeat of a recent one to 1."""
 
 
 class Answers(NamedTuple):
@@ -28,67 +45,101 @@ class Answers(NamedTuple):
 
     logits: Tensor
     features: Tensor
-    right: Tensor
+    labels: Tensor
+
+    @classmethod
+    def of(cls, logits: Tensor, features: Tensor, labels: Tensor | None) -> "Answers":
+        """Without labels, the answer on a source image counts as right."""
+        return cls(logits, features, logits.argmax(1) if labels is None else labels)
+
+    @classmethod
+    def joined(cls, batches: Sequence["Answers"]) -> "Answers":
+        return cls(*map(torch.cat, zip(*batches, strict=True)))
+
+    @property
+    def right(self) -> Tensor:
+        return self.logits.argmax(1) == self.labels
+
+
+class Copies(NamedTuple):
+    answers: Answers
+    originals: Tensor
+    """Which of the source images each is a copy of."""
 
 
 @torch.no_grad()
-def answer_source(
-    network: Network, head: str | None, source: Source, count: int, progress: Callable[[int, int], None] | None = None
-) -> tuple[Answers, Answers]:
-    """The answers on up to `count` source images, and on about that many corrupted copies of them.
-
-    Without labels, the answer on the original counts as right. None of the adapter's random numbers are used.
-    """
+def answer_copies(
+    network: Network,
+    head: str | None,
+    source: Source,
+    rows: Tensor,
+    labels: Tensor,
+    most: int,
+    progress: Callable[[int, int], None] | None = None,
+) -> Copies:
+    """About `most` corrupted copies of the source's `rows`, or fewer. None of the adapter's random numbers are used."""
     random, kinds = Random(0), len(CORRUPTIONS)
-    rows = torch.linspace(0, len(source) - 1, min(len(source), count)).long()
-    parts = rows[random.permutation(len(rows))].tensor_split(-(-len(rows) // _BATCH))
-    # Every corruption gets as many turns, so the images of a small source have several copies each.
-    turns = kinds * -(-min(count // _BATCH, kinds * len(parts)) // kinds)
-    originals, copies = [], []
-    for index, part in enumerate(parts):
-        x, labels = source.load(part)
-        logits, features = logits_and_features(network, head, x, "stored")
-        labels = logits.argmax(1) if labels is None else labels
-        originals.append((logits, features, logits.argmax(1) == labels))
-        for turn in range(index * turns // len(parts), (index + 1) * turns // len(parts)):
-            logits, features = logits_and_features(network, head, corrupted(x, turn, random.to(x.device)), "stored")
-            copies.append((logits, features, logits.argmax(1) == labels))
+    turns = kinds * (min(max(_COPIES_AN_IMAGE * len(rows), _FEWEST_COPIES), most) // (kinds * _BATCH))
+    originals = random.permutation(len(rows))[torch.arange(turns * _BATCH) % len(rows)]
+    random, batches = random.to(labels.device), []
+    for turn, part in enumerate(originals.split(_BATCH)):
+        x = corrupted(source.images(rows[part]), turn, random)
+        batches.append(Answers(*logits_and_features(network, head, x, "stored"), labels[part]))
         if progress:
-            progress(sum(map(len, parts[: index + 1])), len(rows))
-    first, second = (Answers(*map(torch.cat, zip(*batches, strict=True))) for batches in (originals, copies))
-    return first, second
+            progress((turn + 1) * _BATCH, len(originals))
+    return Copies(Answers.joined(batches), originals.to(labels.device))
 
 
-class AccuracyEstimator(nn.Module):
-    """Gives each answer a value from 0 to 1, whose mean over many images estimates the accuracy."""
+class AccuracyEstimator(Constant):
+    """Gives each answer a value from 0 to 1, whose mean over many images estimates the accuracy.
 
-    stored = Stored(constant=("centre", "threshold", "softness"))
+    The score has two parts, and neither depends on the mix of classes: how far the answer's logit stands out, for the
+    features' distance from the source's mean, and the vote of the nearest source images.
+    """
+
+    stored = Stored("source", "weights", "threshold", "softness")
 
     def __init__(self) -> None:
         super().__init__()
-        self.centre: Tensor = nn.Buffer(torch.zeros(0))
-        """The source's mean features. Empty for a model whose features cannot be read."""
-        self.threshold: Tensor = nn.Buffer(torch.zeros(()))
-        self.softness: Tensor = nn.Buffer(torch.zeros(()))
-        """0 until it is fitted."""
+        self.source = SourceFeatures()
+        """Empty for a model whose features cannot be read."""
+        self.weights = nn.Buffer(torch.zeros(2))
+        self.threshold = nn.Buffer(torch.zeros(()))
+        self.softness = nn.Buffer(torch.zeros(()))
 
-    def fit(self, originals: Answers, copies: Answers, has_features: bool) -> None:
-        self.centre = originals.features.mean(0) if has_features else originals.features.new_zeros(0)
-        scores, accuracy = self.scores(copies.logits, copies.features), copies.right.float().mean()
-        self.softness = _SOFTNESS * scores.std(correction=0) + 1e-9
+    @property
+    def is_fitted(self) -> bool:
+        return bool(self.softness > 0)
+
+    def fit(self, originals: Answers, copies: Copies, has_features: bool) -> Tensor:
+        """Returns the copies' scores. Each is scored without its own original, as a field image would be."""
+        if has_features and len(originals.labels) > 1:
+            self.source.fill(originals.features, originals.labels)
+        logits, features, _ = copies.answers
+        parts = self._parts(logits, features, logits.argmax(1), copies.originals)
+        has_vote = 1 < len(originals.labels.unique()) <= self.source.size / _IMAGES_A_CLASS
+        shares = parts.new_tensor([1 - _VOTE_SHARE, _VOTE_SHARE * has_vote])
+        self.weights.copy_(shares / (parts.std(0) + 1e-9))
+        scores, accuracy = parts @ self.weights.to(parts), copies.answers.right.float().mean()
+        self.softness.copy_(_SOFTNESS * scores.std() + 1e-6)
         low, high = scores.min() - 5 * self.softness, scores.max() + 5 * self.softness
-        for _ in range(30):
-            self.threshold = (low + high) / 2
-            too_low = ((scores - self.threshold) / self.softness).sigmoid().mean() > accuracy
-            low, high = (self.threshold, high) if too_low else (low, self.threshold)
+        for _ in range(20):
+            middle = (low + high) / 2
+            too_low = ((scores - middle) / self.softness).sigmoid().mean() > accuracy
+            low, high = (middle, high) if too_low else (low, middle)
+        self.threshold.copy_(low)
+        return scores
 
-    def scores(self, logits: Tensor, features: Tensor) -> Tensor:
-        """The gap between the two highest logits, over the features' distance from the source's mean."""
-        top = logits.topk(2).values
-        gap = top[:, 0] - top[:, 1]
-        if self.centre.shape[0] > 1:
-            gap = gap / (features - self.centre).norm(dim=1)
-        return gap.nan_to_num(0.0, 0.0)
+    def forward(self, logits: Tensor, features: Tensor, answers: Tensor, context: Tensor | float = 0.0) -> Tensor:
+        # The vote sees one image alone, so the logits carry its share of the context too.
+        scores = self._parts(logits + context / (1 - _VOTE_SHARE), features, answers) @ self.weights.to(logits)
+        return ((scores - self.threshold) / self.softness).sigmoid()
 
-    def forward(self, logits: Tensor, features: Tensor) -> Tensor:
-        return ((self.scores(logits, features) - self.threshold) / self.softness).sigmoid()
+    def _parts(self, logits: Tensor, features: Tensor, answers: Tensor, originals: Tensor | None = None) -> Tensor:
+        # A model may rule a class out with a logit of minus infinity.
+        height = logits.gather(1, answers[:, None])[:, 0] - logits.where(logits.isfinite(), torch.nan).nanmean(1)
+        vote = torch.zeros_like(height)
+        if self.source.size:
+            height = height / (features - self.source.centre).norm(dim=1)
+            vote = self.source.vote(features, answers, without=originals)
+        return torch.stack([height, vote], 1).nan_to_num(0.0, 0.0, 0.0)

@@ -33,7 +33,7 @@ class Guard(nn.Module):
             logits = adapter.step(x).detach()
         if adapter.audits_itself:
             return logits
-        frozen = monitor.observe(adapter.task, x, logits)
+        frozen = monitor.observe(adapter.task, x, logits, guarded=True)
         if monitor.collapse > COLLAPSED_ABOVE:
             self._roll_back(adapter, monitor)
         elif monitor.collapse >= HEALTHY_BELOW:

@@ -11,13 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from driftwise.core.health.blackout import Blackout
+from driftwise.core.health.estimate import AccuracyEstimator, Answers, answer_copies
 from driftwise.core.health.harm import Harm
+from driftwise.core.input.source import Source
 from driftwise.core.learning.losses import per_image
+from driftwise.core.model.features import find_head, logits_and_features
 from driftwise.core.model.layers import is_batch_norm, is_norm
 from driftwise.core.model.network import Network
 from driftwise.core.model.normalization import moments, symmetric_kl
+from driftwise.core.model.probing import Shapes
 from driftwise.core.state import Buffers, Stored
-from driftwise.tasks import Task
+from driftwise.tasks import SingleLabel, Task
 
 WINDOW = 200
 """Every value is an average over about this many of the latest images."""
@@ -25,6 +29,9 @@ _WATCHED_LAYERS = 4
 # Below this `strength`, a method hardly changes an answer.
 _STEADY_BELOW = 0.02
 COLLAPSED_ABOVE = 0.25
+_SOURCE_IMAGES, _DENSE_SOURCE_IMAGES = 256, 16
+# The share of the window that 20 images fill. An estimate from fewer would set off alerts by chance.
+_FILLED_FOR_ESTIMATE = 0.18
 
 Status = Literal["steady", "adapting", "holding back", "doing harm", "input unusable"]
 
@@ -48,7 +55,8 @@ class Health:
     so the answers are the frozen model's. doing harm: the method seems worse than the frozen model, and no guard stops
     it. input unusable: the latest frames were blank, stuck, not finite or plain noise."""
     estimated_accuracy: float | None = None
-    """Of the adapter's answers, in %. None without source data."""
+    """Of the adapter's answers, in %. It needs a single-label classifier and source data, and is None for a stream's
+    first 20 images and while the input is unusable."""
 
 
 class Monitor(nn.Module):
@@ -59,7 +67,8 @@ class Monitor(nn.Module):
     """
 
     stored = Stored(
-        "untrained", "averages", "referenced", "rollbacks", "reference", "recent", "harm", "blackout", "unusable"
+        *("untrained", "averages", "referenced", "rollbacks", "reference", "recent", "harm", "blackout", "unusable"),
+        *("estimator", "accuracy"),
     )
 
     def __init__(self, predictor: Network, trains: bool, model: nn.Module) -> None:
@@ -69,6 +78,8 @@ class Monitor(nn.Module):
         """Time spent watching, so that a method's own cost can be told apart."""
         # With the adapter's kind of statistics, so that only training sets the two apart.
         self.untrained = predictor.untrained_twin(model) if trains else Network(model)
+        self._predictor = (predictor,)
+        self._head: str | None = None
         norms = [name for name, layer in self.untrained.model.named_modules() if is_norm(layer)]
         self._watched = norms[: min(_WATCHED_LAYERS, max(len(norms) // 3, 1))]
         self.averages = nn.Buffer(torch.zeros(4))  # moved probability, overturned confidence, confidence, filled share
@@ -78,10 +89,13 @@ class Monitor(nn.Module):
         self.recent = Buffers([])
         self.harm, self.blackout = Harm(), Blackout()
         self.unusable = nn.Buffer(torch.tensor(False))
+        self.estimator = AccuracyEstimator()
+        self.accuracy = nn.Buffer(torch.zeros(2))  # estimate, filled share
 
     @torch.no_grad()
-    def allocate(self, example: Tensor) -> None:
-        _, seen = self._frozen_pass(example)
+    def allocate(self, shapes: Shapes, has_source: bool) -> None:
+        self._head = find_head(self.untrained, shapes) if has_source else None
+        *_, seen = self._frozen_pass(shapes.zeros(2, *shapes.input))
         self.recent = Buffers(torch.zeros_like(pair) for pair in seen)
         self.reference = Buffers(torch.zeros_like(pair) for pair in seen)
         layers = [self.untrained.model.get_submodule(name) for name in self._watched]
@@ -94,12 +108,23 @@ class Monitor(nn.Module):
             self.referenced.fill_(WINDOW if layers else 0)
 
     @torch.no_grad()
-    def take_reference(self, source_images: list[Tensor]) -> None:
-        """Measure drift from these images, which serve better than stored statistics of augmented ones."""
+    def learn_source(self, source: Source) -> None:
+        """Calibrate the estimate of accuracy, and measure drift from these images, which serve better than stored
+        statistics of augmented ones. No random draw is used, so a monitor does not change what the method does."""
+        most, at_once = (_DENSE_SOURCE_IMAGES, 1) if source.task.dense else (_SOURCE_IMAGES, 32)
+        rows, originals = source.evenly_spaced(most), []
         self.referenced.zero_()
-        for x in source_images:
-            self._add_to_reference(self._frozen_pass(x)[1], len(x))
+        for part in rows.split(at_once):
+            x, labels = source.load(part)
+            logits, features, seen = self._frozen_pass(x)
+            self._add_to_reference(seen, len(x))
+            if isinstance(source.task, SingleLabel):
+                originals.append(Answers.of(logits, features, labels))
         self.referenced.fill_(WINDOW)
+        if originals:
+            known = Answers.joined(originals)
+            copies = answer_copies(self.untrained, self._head, source, rows, known.labels, most)
+            self.estimator.fit(known, copies, self._head is not None)
 
     def _add_to_reference(self, seen: list[Tensor], count: int) -> None:
         self.referenced.add_(count)
@@ -127,31 +152,51 @@ class Monitor(nn.Module):
             note("input", None, (x,))
         found += seen.values()
 
-    def _frozen_pass(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+    def _frozen_pass(self, x: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
         with self.watching(self.untrained, x) as seen:
-            logits = self.untrained(x, "stored")
-        return logits, seen
+            logits, features = logits_and_features(self.untrained, self._head, x, "stored")
+        return logits, features, seen
 
     @property
     def has_reference(self) -> bool:
         return int(self.referenced) >= WINDOW
 
     @torch.no_grad()
-    def observe(self, task: Task, x: Tensor, logits: Tensor) -> Tensor:
+    def observe(self, task: Task, x: Tensor, logits: Tensor, guarded: bool = False) -> Tensor:
         """Compare the adapter's logits with those of a frozen pass, which are returned."""
         # Reading a value waits for the device, so the step's own work is not counted here.
         referenced, start = self.has_reference, time.perf_counter()
-        frozen, seen = self._frozen_pass(x)
+        frozen, features, seen = self._frozen_pass(x)
         if not referenced:
             # With neither source data nor stored statistics, drift is measured from the stream's start.
             self._add_to_reference(seen, len(x))
-        self.compare(
-            task, logits, frozen, seen, 1 - (1 - 2 / WINDOW) ** len(x), self.untrained(x) if self.trains else None
-        )
+        untrained = logits_and_features(self.untrained, self._head, x) if self.trains else None
+        self.compare(task, logits, frozen, seen, _rate(len(x)), untrained and untrained[0])
         self.harm.observe(task, logits, frozen)
+        if self.estimator.is_fitted:
+            (predictor,), holds_back = self._predictor, guarded and bool(self.harm.found)
+            if holds_back or not (untrained or predictor.norms):
+                judge = frozen, features
+            else:
+                # Training makes a model sure of its own answers, so weights that it has not touched judge them.
+                judge = untrained or self._pass_again(predictor, x)
+            self.estimate(*judge, (frozen if holds_back else logits).argmax(1))
         self.averages.tolist()
         self.seconds += time.perf_counter() - start
         return frozen
+
+    def _pass_again(self, predictor: Network, x: Tensor) -> tuple[Tensor, Tensor]:
+        """With the statistics that the step used, which a running average would lag behind. It leaves no trace."""
+        kept = [(buffer, buffer.clone()) for buffer in predictor.norms.buffers()]
+        output = logits_and_features(predictor, self._head, x, "aside")
+        for buffer, before in kept:
+            buffer.copy_(before)
+        return output
+
+    def estimate(self, logits: Tensor, features: Tensor, answers: Tensor, context: Tensor | float = 0.0) -> None:
+        """Take in a batch's answers, with the logits and the features by which to judge them."""
+        right = self.estimator(logits, features, answers, context).mean()
+        self.accuracy.lerp_(torch.stack([right, right.new_ones(())]).to(self.accuracy), _rate(len(answers)))
 
     def compare(
         self,
@@ -198,7 +243,9 @@ class Monitor(nn.Module):
         drift = max(sum(distances) / len(distances), 0.0) if distances else 0.0
         strength = moved / filled if filled else 0.0
         status = "input unusable" if self.unusable else own_status or self._status(strength, guarded)
-        return Health(drift, strength, self.collapse, rejected, int(self.rollbacks), status)
+        right, filled = self.accuracy.tolist()
+        accuracy = 100 * right / filled if filled > _FILLED_FOR_ESTIMATE and not self.unusable else None
+        return Health(drift, strength, self.collapse, rejected, int(self.rollbacks), status, accuracy)
 
     def _status(self, strength: float, guarded: bool) -> Status:
         if self.harm.found:
@@ -206,6 +253,10 @@ class Monitor(nn.Module):
         if self.collapse > COLLAPSED_ABOVE:
             return "doing harm"
         return "steady" if strength < _STEADY_BELOW else "adapting"
+
+
+def _rate(images: int) -> float:
+    return 1 - (1 - 2 / WINDOW) ** images
 
 
 def _gaussian(pair: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """The features and labels of source images, as a second opinion on a model's answers."""
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -12,11 +13,12 @@ class SourceFeatures(nn.Module):
 
     stored = Stored(constant=("centre", "directions", "labels"))
 
-    def __init__(self, shapes: Shapes) -> None:
+    def __init__(self, shapes: Shapes | None = None) -> None:
         super().__init__()
-        self.centre: Tensor = nn.Buffer(shapes.zeros(0))
-        self.directions: Tensor = nn.Buffer(shapes.zeros(0, 0))
-        self.labels: Tensor = nn.Buffer(shapes.zeros(0).long())
+        empty = shapes.zeros(0) if shapes else torch.zeros(0)
+        self.centre: Tensor = nn.Buffer(empty)
+        self.directions: Tensor = nn.Buffer(empty.new_zeros(0, 0))
+        self.labels: Tensor = nn.Buffer(empty.long())
 
     @property
     def size(self) -> int:
@@ -26,7 +28,14 @@ class SourceFeatures(nn.Module):
         self.centre = features.mean(0)
         self.directions, self.labels = F.normalize(features - self.centre), labels.clone()
 
-    def vote(self, features: Tensor, predictions: Tensor, neighbours: int = 10) -> Tensor:
-        """For each image, the mean cosine to its nearest source images, in which those of another class count as 0."""
-        cosines, rows = (F.normalize(features - self.centre) @ self.directions.T).topk(min(neighbours, self.size))
+    def vote(
+        self, features: Tensor, predictions: Tensor, neighbours: int = 10, without: Tensor | None = None
+    ) -> Tensor:
+        """For each image, the mean cosine to its nearest source images, in which those of another class count as 0.
+
+        `without` names, for each image, a source image that has no say.
+        """
+        cosines = F.normalize(features - self.centre) @ self.directions.T
+        cosines = cosines if without is None else cosines.scatter(1, without[:, None], 0.0)
+        cosines, rows = cosines.topk(min(neighbours, self.size))
         return (cosines * (self.labels[rows] == predictions[:, None])).mean(1)

@@ -153,6 +153,8 @@ def _step(adapter: "Adapter", x: Tensor, frames: Frames, rows: list[int]) -> Ten
         logits = adapter.step(x).detach()
         if monitor is not None and not adapter.audits_itself:
             monitor.observe(adapter.task, x, logits)
+    if monitor and monitor.estimator.is_fitted and (grounds := adapter.grounds) and not monitor.unusable:
+        monitor.estimate(grounds.logits, grounds.features, logits.argmax(1), grounds.context)
     adapter._note_size(x)
     if not unused:
         adapter._recent.note(adapter._streams.active, x, logits)

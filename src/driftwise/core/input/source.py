@@ -72,6 +72,10 @@ class Source:
         """Row numbers in a random order: source data often comes sorted by class."""
         return self._random.permutation(len(self))[:limit]
 
+    def evenly_spaced(self, limit: int) -> Tensor:
+        """Row numbers from all over the data, for which no random number is drawn."""
+        return torch.linspace(0, len(self) - 1, min(len(self), limit)).long()
+
     def batches(self, size: int, limit: int | None = None) -> Iterator[tuple[Tensor, Any]]:
         """One pass over at most `limit` images, in a random order."""
         return map(self.load, self.shuffled(limit).split(size))

@@ -28,6 +28,13 @@ def _to_format_2(header: Header, groups: Groups) -> None:
                 "monitor.harm.found": torch.tensor(False),
                 "monitor.blackout.has_seen_pictures": torch.zeros(()),
                 "monitor.unusable": torch.tensor(False),
+                "monitor.accuracy": torch.zeros(2),
+                "monitor.estimator.source.centre": torch.zeros(0),
+                "monitor.estimator.source.directions": torch.zeros(0, 0),
+                "monitor.estimator.source.labels": torch.zeros(0).long(),
+                "monitor.estimator.weights": torch.zeros(2),
+                "monitor.estimator.threshold": torch.zeros(()),
+                "monitor.estimator.softness": torch.zeros(()),
             }
         _join_aligned_layers(state)
         if "window.surprise_chance" in state and "mix.sameness" in state:

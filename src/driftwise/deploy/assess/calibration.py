@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from driftwise.core import Adapter
-from driftwise.core.health.estimate import AccuracyEstimator, answer_source
+from driftwise.core.health.estimate import AccuracyEstimator, Answers, answer_copies
 from driftwise.core.input.source import Source, SourceData
 from driftwise.core.learning.random import Random
-from driftwise.core.model.features import find_head
+from driftwise.core.model.features import find_head, logits_and_features
 
-SOURCE_IMAGES = 640
+_SOURCE_IMAGES, _BATCH = 640, 32
 _UNUSUAL = 0.005
 
 
@@ -34,21 +34,28 @@ class SourceFacts:
 
 
 class Calibration:
+    @torch.no_grad()
     def __init__(self, frozen: Adapter, data: SourceData, progress: Callable[[int, int], None] | None = None) -> None:
         assert frozen.shapes is not None
-        source = Source(data, frozen.intake, Random(0))
-        self.head = find_head(frozen.predictor, frozen.shapes)
-        self.originals, copies = answer_source(frozen.predictor, self.head, source, SOURCE_IMAGES, progress)
-        self.copies = copies
-        self.estimator = AccuracyEstimator()
-        self.estimator.fit(self.originals, copies, self.head is not None)
+        source, network = Source(data, frozen.intake, Random(0)), frozen.predictor
+        self.head = find_head(network, frozen.shapes)
+        rows = source.evenly_spaced(_SOURCE_IMAGES)
+        self.originals = Answers.joined(
+            [
+                Answers.of(*logits_and_features(network, self.head, x, "stored"), labels)
+                for x, labels in map(source.load, rows.split(_BATCH))
+            ]
+        )
+        made = answer_copies(network, self.head, source, rows, self.originals.labels, _SOURCE_IMAGES, progress)
+        self.copies = copies = made.answers
+        self.estimator = AccuracyEstimator().to(frozen.shapes.device)
+        scores = self.estimator.fit(self.originals, made, self.head is not None)
 
         features = torch.cat([self.originals.features, copies.features])
         self._mean, variance = features.mean(0), features.var(0, correction=0)
         self._spread = (variance + 0.1 * variance.mean() + 1e-12).sqrt()
         self._usual = self._distances(features).quantile(features.new_tensor([_UNUSUAL, 1 - _UNUSUAL]))
 
-        scores = self.estimator.scores(copies.logits, copies.features)
         higher = scores[copies.right, None] > scores[~copies.right]
         self.facts = SourceFacts(
             images=len(self.originals.right),

@@ -48,6 +48,8 @@ class Rows:
     adapted: NDArray[np.float32]
     unfamiliar: NDArray[np.float32]
     """1 if the image is blank, plain noise, or unlike those of the calibration."""
+    novelty: NDArray[np.float32]
+    """From 1 down to 0 for a repeat of a recent image, which adds no evidence."""
     frozen_class: NDArray[np.float32]
     adapted_class: NDArray[np.float32]
 
@@ -121,18 +123,24 @@ class Comparison:
         task, calibration = self.task, self.calibration
         adapted = task.logits(answer).to(x.dtype)
         unfamiliar = self._is_noise(x) | torch.from_numpy(frames.blank[used]).to(x.device)
-        if calibration and (features := self.adapter.features) is not None:
+        grounds = self.adapter.grounds
+        novelty = grounds.novelty if grounds else x.new_ones(len(x))
+        if calibration and grounds:
             frozen_answer = None
-            frozen, frozen_features = logits_and_features(self.frozen.predictor, calibration.head, x, "stored")
-            scores = [calibration.estimator(frozen, frozen_features), calibration.estimator(adapted, features)]
-            unfamiliar |= calibration.is_unfamiliar(features) & calibration.is_unfamiliar(frozen_features)
+            frozen, features = logits_and_features(self.frozen.predictor, calibration.head, x, "stored")
+            scores = [
+                calibration.estimator(frozen, features, frozen.argmax(1)),
+                calibration.estimator(grounds.logits, grounds.features, adapted.argmax(1), grounds.context),
+            ]
+            # An answer for a frame that shows nothing is a guess.
+            scores = [values.masked_fill(unfamiliar, 1 / frozen.shape[1]) for values in scores]
+            unfamiliar |= calibration.is_unfamiliar(grounds.features) & calibration.is_unfamiliar(features)
         else:
             frozen = task.logits(frozen_answer := self.frozen(x)).to(x.dtype)
             scores = [task.margins(logits)[1].nan_to_num() for logits in (frozen, adapted)]
         classes = [logits.argmax(1) if logits.ndim == 2 else x.new_full((len(x),), -1) for logits in (frozen, adapted)]
-        columns = [
-            part.float().tolist() for part in (_disagreement(task, frozen, adapted), *scores, unfamiliar, *classes)
-        ]
+        parts = _disagreement(task, frozen, adapted), *scores, unfamiliar, novelty, *classes
+        columns = [part.float().tolist() for part in parts]
         for stored, values in zip(self._columns, columns, strict=True):
             stored.extend(values)
 

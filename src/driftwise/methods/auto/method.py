@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from driftwise.core import Adapter, Network, captured, settings
 from driftwise.core.health.blackout import Blackout, is_picture
+from driftwise.core.health.estimate import Grounds
 from driftwise.core.health.monitor import Status
 from driftwise.core.input.source import Source
 from driftwise.core.model.features import find_head, logits_and_features
@@ -149,7 +150,12 @@ class Auto(Adapter):
         logits, self.features = ready or output(int(self.audit.choice))
         if any_foreign:
             logits, self.features = self.where_foreign(batch.foreign, *output(Candidate.FROZEN), logits, self.features)
+        plain = logits
         logits = self.finish(logits, self.features, batch.weights, batch.foreign, batch.familiar, batch.kept)
+        if logits.ndim == 2:
+            # A run of one class is evidence for an answer. The same picture again is not, nor is a move of class means.
+            context = (logits - plain) * batch.weights[:, None] * (self.memory.trust if self.memory else 0)
+            self.grounds = Grounds(plain, self.features, context.nan_to_num(0.0, 0.0, 0.0), batch.weights)
         if monitor := self.monitor:
             monitor.unusable.logical_or_(~(batch.familiar | batch.foreign).any())
             if not monitor.has_reference:
