@@ -6,10 +6,10 @@ import dense_models
 import numpy as np
 import pytest
 import torch
-from pictures import dark_images, write_classes
+from pictures import dark_images, save_picture, write_classes, write_frames
 from tiny import source_data, stream_data, trained_net
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import ToTensor
 
@@ -95,11 +95,35 @@ def test_every_form_of_data_gives_the_same_batches(data):
     assert list(itertools.chain(*positions)) == list(range(len(NOISY)))
 
 
-def test_an_image_folder_is_not_taken_one_class_after_the_other(tmp_path):
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda folder: folder,
+        lambda folder: DataLoader(folder, batch_size=7),
+        lambda folder: DataLoader(Subset(folder, range(30)) + Subset(folder, range(30, 60)), batch_size=None),
+    ],
+)
+def test_an_image_folder_is_not_taken_one_class_after_the_other(tmp_path, wrap):
     folder = ImageFolder(write_classes(tmp_path, 60), ToTensor())
-    order = [row for _, rows in batches_of(folder, 10) for row in rows]
+    batches, positions = zip(*batches_of(wrap(folder), 10), strict=True)
+    order = list(itertools.chain(*positions))
     assert sorted(order) == list(range(60))
+    assert torch.cat(batches).equal(torch.stack([folder[row][0] for row in order]))
     assert np.mean(np.diff(np.array(folder.targets)[order]) == 0) < 0.4
+
+
+def test_an_image_folder_without_classes_keeps_its_order(tmp_path):
+    write_frames(tmp_path / "camera", range(12))
+    assert [row for _, rows in batches_of(ImageFolder(tmp_path, ToTensor()), 10) for row in rows] == list(range(12))
+
+
+def test_the_labels_of_an_image_folder_are_not_read(tmp_path):
+    for number, image in enumerate(NOISY[:40]):
+        save_picture(image, tmp_path / "abcde"[NOISY_LABELS[number]] / f"{number}.png")
+    plain, trapped = ImageFolder(tmp_path, ToTensor()), ImageFolder(tmp_path, ToTensor())
+    trapped.samples = trapped.imgs = [(path, Untouchable()) for path, _ in trapped.samples]
+    trapped.targets = trapped.class_to_idx = Untouchable()
+    assert assess(trapped) == assess(plain)
 
 
 def test_labels_for_every_disagreement_give_the_true_gain():

@@ -5,6 +5,7 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
+import scenes
 from pictures import MODEL, save_picture, write_classes
 from tiny import source_data, stream_data, trained_net
 
@@ -134,6 +135,19 @@ def test_class_folders_have_no_say(tmp_path):
             example["item"] = Path(example["item"]).name
         del result["data"]
     assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("kind", ["Segmenter", "Detector"])
+def test_a_dense_model_gets_a_verdict_and_pairs_of_pictures(tmp_path, capsys, kind):
+    images, out = scenes.write_scenes(tmp_path / "scenes", 30) / "images", tmp_path / "out"
+    words = ["--data", images / "night", "--source", images / "day", "--out", out]
+    assert main(["assess", *scenes.flags(kind), *map(str, words)]) == 0
+    result = result_in(out)
+    assert (result["verdict"], result["images"], result["adapted_accuracy"]) == ("adapt", 30, None)
+    page = (out / "assessment.html").read_text(encoding="utf-8")
+    assert page.count("data:image/jpeg") == 2 * len(result["examples"]) > 0 and not (out / "to-label.csv").exists()
+    assert main(["assess", "--labels", str(out / "to-label.csv")]) == 1
+    assert "no images to label" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, SequentialSampler, Subset
 from torchvision.datasets import DatasetFolder
 
 from driftwise.data.text import name_key
@@ -29,15 +29,37 @@ def batches_of(data: Any, size: int) -> Iterator[tuple[Tensor, Sequence[int]]]:
         for start in range(0, len(data), size):
             yield _tensor(data[start : start + size]), range(start, min(start + size, len(data)))
     elif isinstance(data, Dataset) and not isinstance(data, IterableDataset):
-        count = len(data)  # type: ignore[arg-type]
-        # Such a Dataset lists one class after the other, an order that would give the labels away.
-        order = np.random.default_rng(0).permutation(count).tolist() if isinstance(data, DatasetFolder) else None
-        yield from _stacked(((row, _images(data[row])) for row in order or range(count)), size)
+        yield from _stacked(((row, _images(data[row])) for row in _order(data)), size)
+    elif isinstance(data, DataLoader) and _goes_class_by_class(data):
+        order = _order(data.dataset)
+        shuffled = DataLoader(
+            data.dataset, data.batch_size, sampler=order, num_workers=data.num_workers, collate_fn=data.collate_fn
+        )
+        yield from ((batch, [order[row] for row in rows]) for batch, rows in _from_iterable(shuffled, size))
     elif isinstance(data, Iterable) and not isinstance(data, str | bytes | Mapping):
         yield from _from_iterable(data, size)
     else:
         remedy = " For files, use `driftwise assess`." if isinstance(data, str | os.PathLike) else ""
         raise DriftwiseError(f"{_FORMS}, not a {type(data).__name__}.{remedy}")
+
+
+def _order(data: Any) -> Sequence[int]:
+    return np.random.default_rng(0).permutation(len(data)).tolist() if _has_class_folders(data) else range(len(data))
+
+
+def _has_class_folders(data: Any) -> bool:
+    """Such a Dataset lists one class after the other, an order that would give the labels away."""
+    if isinstance(data, Subset):
+        return _has_class_folders(data.dataset)
+    if isinstance(data, ConcatDataset):
+        return any(map(_has_class_folders, data.datasets))
+    # A single folder is the usual way to load images without labels.
+    return isinstance(data, DatasetFolder) and len(data.classes) > 1
+
+
+def _goes_class_by_class(loader: DataLoader[Any]) -> bool:
+    has_own_batches = loader.batch_size is None and loader.batch_sampler is not None
+    return isinstance(loader.sampler, SequentialSampler) and not has_own_batches and _has_class_folders(loader.dataset)
 
 
 def _from_iterable(data: Iterable[Any], size: int) -> Iterator[tuple[Tensor, Sequence[int]]]:
