@@ -46,7 +46,7 @@ def test_rows_are_what_the_library_answers():
 
 
 def test_rows_have_a_status_and_with_source_images_an_estimated_accuracy(tmp_path, capsys):
-    assert predict("out.csv", "--source", write_classes(tmp_path / "source")) == 0
+    assert predict("out.csv", "--source", str(write_classes(tmp_path / "source"))) == 0
     first, *_, last = rows("out.csv")
     assert first["estimated_accuracy"] == "" and 0 < (estimate := float(last["estimated_accuracy"])) <= 100
     assert f"{last['status']}, estimated accuracy {estimate:.0f}%" in capsys.readouterr().out

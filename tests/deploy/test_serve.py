@@ -258,9 +258,9 @@ def test_metrics_show_each_streams_own_status(tmp_path):
 
 def test_the_estimated_accuracy_reaches_replies_and_metrics(tmp_path):
     with serving(tmp_path / "states", how=Adaptation(source=str(write_classes(tmp_path / "source")))) as client:
-        rows = [client.predict("yard", image) for image in CLEAN[:21]]
-        assert rows[0]["estimated_accuracy"] is None and rows[-1]["estimated_accuracy"] > 50
-        assert client.metrics()["driftwise_stream_estimated_accuracy", "yard"] == rows[-1]["estimated_accuracy"]
+        estimates = (client.predict("yard", image)["estimated_accuracy"] for image in CLEAN)
+        assert next(estimates) is None and (first := next(filter(None, estimates))) > 50
+        assert client.metrics()["driftwise_stream_estimated_accuracy", "yard"] == first
 
 
 def test_a_bad_image_is_refused_with_the_cause_and_changes_nothing(client):
