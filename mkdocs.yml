@@ -48,6 +48,7 @@ nav:
   - Home: index.md
   - Tutorial: tutorial.md
   - Decide:
+      - Assess it without labels: assess.md
       - Try it on labelled images: guide.md
       - Load or train a model: models.md
       - Read your data: data.md

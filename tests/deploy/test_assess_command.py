@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 import scenes
+import torch
 from pictures import MODEL, save_picture, write_classes
+from test_docs import DOCS, commands
 from tiny import source_data, stream_data, trained_net
 
 import driftwise
@@ -135,6 +137,21 @@ def test_class_folders_have_no_say(tmp_path):
             example["item"] = Path(example["item"]).name
         del result["data"]
     assert results[0] == results[1]
+
+
+def test_the_manuals_commands_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("net.py").write_text("from tiny import TinyNet as build")
+    torch.save(trained_net().state_dict(), "best.pt")
+    write_classes(Path("train"), 100)
+    for number, image in enumerate(NOISY[:100]):
+        save_picture(image, Path("field", f"{number}.png"))
+    first, second = commands(DOCS / "assess.md")
+    assert main(first) == 0
+    out = Path("assessment")
+    give_back(out, filled(out))
+    capsys.readouterr()
+    assert main(second) == 0 and "Measured on" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("kind", ["Segmenter", "Detector"])
