@@ -4,12 +4,14 @@ python benchmarks/serving.py load FOLDER
 python benchmarks/serving.py kill FOLDER
 
 FOLDER holds resnet20.safetensors, train.npz and corrupted/NAME.npz. Each camera posts the PNG files of one corruption,
-and sends its next as soon as it has a reply.
+and sends its next as soon as it has a reply. auto does most work on a stream's first images, so it is loaded twice:
+with new streams, and with settled ones, which have seen 1,000 other images of their corruption.
 """
 
 import argparse
 import http.client
 import io
+import itertools
 import json
 import multiprocessing
 import os
@@ -24,6 +26,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import torch
 from PIL import Image
 
 # Imported once here, and not after every kill.
@@ -31,17 +34,22 @@ import driftwise.deploy.serve.server
 from driftwise.cli import main as driftwise_main
 from driftwise.models import load_model
 
-FRAMES = 200
+FRAMES, SETTLING_IMAGES = 200, 1000
 MOST_GROWTH_MB = 20
 processes = multiprocessing.get_context("fork")
+
+
+def corruptions(folder):
+    """Every third, since a stream has to settle on each."""
+    return [np.load(path)["images"] for path in sorted((folder / "corrupted").glob("*.npz"))[::3]]
 
 
 def feeds(folder):
     """For each corruption, its first images as files."""
     found = []
-    for path in sorted((folder / "corrupted").glob("*.npz")):
+    for images in corruptions(folder):
         found.append([])
-        for image in np.load(path)["images"][:FRAMES]:
+        for image in images[:FRAMES]:
             Image.fromarray(image).save(file := io.BytesIO(), "PNG")
             found[-1].append(file.getvalue())
     return found
@@ -109,35 +117,69 @@ def cameras(port, files, count, seconds):
 def load(options, files):
     print("| Method | Requests | Lost | Images/s | Median (ms) | p99 (ms) | Mean batch | CPU ms/image | Memory (MB) |")
     print("| --- |" + " ---: |" * 8)
-    failed = False
+    passed = []
     for method in options.methods.split(","):
-        flags = ("--method", method, "--save-seconds", options.save_seconds)
-        with tempfile.TemporaryDirectory() as states, server(options.folder, states, *flags) as (process, port):
-            # The first quarter warms up: every stream is made, and saved once.
-            start, memory, cpu = time.monotonic() + options.seconds / 4, [], []
-            with cameras(port, files, options.cameras, options.seconds) as running:
-                for _ in range(4):
-                    time.sleep(options.seconds / 4)
-                    memory.append(psutil.Process(process.pid).memory_info().rss / 1e6)
-                    cpu.append(sum(psutil.Process(process.pid).cpu_times()[:2]))
-            when, latency, right = np.array([entry for each in running for entry in each.result()]).T
-            lost = max(int((right == 0).sum()), abs(len(right) - sum(counts(port).values())))
-            metrics = dict(line.rsplit(" ", 1) for line in get(port, "/metrics").splitlines())
-        batch = float(metrics["driftwise_batch_images_total"]) / float(metrics["driftwise_batches_total"])
-        median, p99 = 1000 * np.nanpercentile(latency[when >= start], [50, 99])
-        rate = (when >= start).sum() / (options.seconds * 3 / 4)
-        figures = f"{len(right):,} | {lost} | {rate:.0f} | {median:.0f} | {p99:.0f} | {batch:.1f}"
-        figures += f" | {1000 * (cpu[-1] - cpu[0]) / (when >= start).sum():.1f}"
-        print(f"| `{method}` | {figures} | {', '.join(f'{each:.0f}' for each in memory)} |", flush=True)
-        failed |= bool(lost or process.exitcode or memory[-1] - memory[0] > MOST_GROWTH_MB)
-    if failed:
+        with tempfile.TemporaryDirectory() as states:
+            passed.append(load_once(options, files, states, method, f"`{method}`"))
+            if method == "auto":
+                in_own_process(settle, options.folder, Path(states), options.cameras)
+                passed.append(load_once(options, files, states, method, "`auto`, settled"))
+    if not all(passed):
         sys.exit(f"A request was lost, a server failed, or its memory grew by more than {MOST_GROWTH_MB} MB.")
 
 
+def load_once(options, files, states, method, title):
+    """Print a row of the table, and say whether all went well."""
+    with server(options.folder, states, "--method", method, "--save-seconds", options.save_seconds) as (process, port):
+        # The first quarter warms up: every stream is made, and saved once.
+        start, memory, cpu = time.monotonic() + options.seconds / 4, [], []
+        with cameras(port, files, options.cameras, options.seconds) as running:
+            for _ in range(4):
+                time.sleep(options.seconds / 4)
+                memory.append(psutil.Process(process.pid).memory_info().rss / 1e6)
+                cpu.append(sum(psutil.Process(process.pid).cpu_times()[:2]))
+        when, latency, right = np.array([entry for each in running for entry in each.result()]).T
+        lost = max(int((right == 0).sum()), abs(len(right) - sum(counts(port).values())))
+        metrics = dict(line.rsplit(" ", 1) for line in get(port, "/metrics").splitlines())
+    batch = float(metrics["driftwise_batch_images_total"]) / float(metrics["driftwise_batches_total"])
+    median, p99 = 1000 * np.nanpercentile(latency[when >= start], [50, 99])
+    rate = (when >= start).sum() / (options.seconds * 3 / 4)
+    figures = f"{len(right):,} | {lost} | {rate:.0f} | {median:.0f} | {p99:.0f} | {batch:.1f}"
+    figures += f" | {1000 * (cpu[-1] - cpu[0]) / (when >= start).sum():.1f}"
+    print(f"| {title} | {figures} | {', '.join(f'{each:.0f}' for each in memory)} |", flush=True)
+    return not (lost or process.exitcode or memory[-1] - memory[0] > MOST_GROWTH_MB)
+
+
+def in_own_process(function, *arguments):
+    """A process that has used torch cannot fork, and this one has servers to start."""
+    with processes.Pool(1) as pool:
+        return pool.apply(function, arguments)
+
+
+def shared_adapter(folder, states):
+    return driftwise.load(
+        states / "adapter.state", load_model("builtin:resnet20", folder / "resnet20.safetensors").module
+    )
+
+
+def settle(folder, states, count):
+    """Replace each camera's state by one that has settled on its corruption."""
+    adapter, each = shared_adapter(folder, states), corruptions(folder)
+    for first, images in enumerate(each):
+        pixels, name = torch.from_numpy(images[FRAMES:]).permute(0, 3, 1, 2), f"settling{first}"
+        for batch in (*pixels[:SETTLING_IMAGES].split(10), *pixels[SETTLING_IMAGES:][:10].split(1)):
+            adapter(batch, stream=name)
+        later = itertools.cycle(pixels[SETTLING_IMAGES + 10 :].split(1))
+        for number in range(first, count, len(each)):
+            # A few more images for each camera, so that their audits do not all fall due at once.
+            for image in itertools.islice(later, 3):
+                adapter(image, stream=name)
+            adapter.streams[name].save(states / f"streams/camera{number}.state")
+
+
 def open_states(folder, states):
-    """Each stream's number of images. It runs in a process of its own, since one that has used torch cannot fork."""
-    model = load_model("builtin:resnet20", folder / "resnet20.safetensors")
-    adapter = driftwise.load(states / "adapter.state", model.module)
+    """Each stream's number of images."""
+    adapter = shared_adapter(folder, states)
     return {path.stem: adapter.streams.load(path.stem, path)["images"] for path in states.glob("streams/*.state")}
 
 
@@ -150,12 +192,15 @@ def kill(options, files):
             with server(options.folder, states, "--save-seconds", 0.001, "--max-batch", 1) as (process, port):
                 if counts(port) != saved:
                     sys.exit("The server did not go on from the states in its folder.")
-                with cameras(port, files, options.cameras, 10):
-                    time.sleep(draw.uniform(0.1, 1.5))
+                with cameras(port, files, options.cameras, 30):
+                    # A new process is slow over its first images, and until then has nothing to save.
+                    deadline = time.monotonic() + 20
+                    while counts(port) == saved and time.monotonic() < deadline:
+                        time.sleep(0.1)
+                    time.sleep(draw.uniform(0, 3))
                     process.kill()
             during_writes += any(states.glob("streams/.*"))
-            with processes.Pool(1) as pool:
-                before, saved = saved, pool.apply(open_states, (options.folder, states))
+            before, saved = saved, in_own_process(open_states, options.folder, states)
             if any(saved.get(name, -1) < images for name, images in before.items()):
                 sys.exit("A stream has lost what it had saved.")
             print(f"kill {number}: all {len(saved)} states open, with {sum(saved.values()):,} images", flush=True)
