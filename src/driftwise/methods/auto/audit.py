@@ -32,7 +32,7 @@ class Audit(nn.Module):
     """Keeps each correction's mean lead over the frozen model on the same images, in three scores.
 
     The first is the vote of the nearest source features or, without any, the relative margin. The second is the
-    plain margin. Without a vote there is a third, the information that an image gives about its answer, since a mere
+    plain margin. The third is the information that an image gives about its answer, since a mere
     bias towards one class makes answers clearer too. It can only hold a candidate back.
     """
 
@@ -69,7 +69,7 @@ class Audit(nn.Module):
 
         rate = self.sample.add(count)
         third = leads[..., 0]
-        if not (self.source.size or self.dense):
+        if not self.dense:
             information = self._information(torch.stack([logits for logits, _ in outputs]), shares, rate)
             third = information - information[0]
         leads = torch.cat([leads, third[..., None]], 2)
@@ -96,8 +96,10 @@ class Audit(nn.Module):
         usual = self.lead[:, :2]
         error = ((self.squared_lead[:, :2] - usual.square()).clamp(min=0) / count).sqrt()
         is_reversed = ((lead < 0) & (lead < usual - CONSTANTS.reversal * error)).all(1)
-        is_followed = torch.arange(len(Candidate), device=lead.device) == self.choice
-        self.sample.length.mul_(~(is_reversed & is_followed).any())
+        self.sample.length.mul_(~(is_reversed & self._is_followed()).any())
+
+    def _is_followed(self) -> Tensor:
+        return torch.arange(len(Candidate), device=self.choice.device) == self.choice
 
     def _surplus(self) -> Tensor:
         """For each candidate, the standard errors by which it leads more than it has to."""
@@ -106,11 +108,11 @@ class Audit(nn.Module):
         images = (self.sample.chance + 1e-12).rsqrt()
         first, second, third = (effects * images).unbind(1)
         if self.source.size:
-            return first.minimum(second) - CONSTANTS.vote_lead
+            return first.minimum(second) - CONSTANTS.vote_lead + third.clamp(-CONSTANTS.lead_if_biased, 0)
         surplus = (first.minimum(third) - CONSTANTS.margin_lead).minimum(second + CONSTANTS.margin_veto)
         return torch.where(effects[:, 0] > CONSTANTS.least_effect, surplus, surplus.clamp(max=-CONSTANTS.hysteresis))
 
     def _best(self, rate: Tensor) -> Tensor:
         """The candidate with the largest lead among those that pass, or else the frozen model."""
-        passes = self._surplus() + CONSTANTS.hysteresis * (1 - rate) * (self.choice > 0) > 0
+        passes = self._surplus() + CONSTANTS.hysteresis * (1 - rate) * self._is_followed() > 0
         return F.pad(torch.where(passes, self.lead[:, 0], -1.0)[1:], (1, 0)).argmax()

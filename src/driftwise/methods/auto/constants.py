@@ -89,6 +89,8 @@ class Constants:
     """With fewer source images than this for each class, neither a vote nor a class mean says anything."""
     vote_lead: float = 1.0
     """Standard errors by which a correction must lead, both in the vote and in the margin."""
+    lead_if_biased: float = 2.0
+    """So many more at most if its answers crowd into fewer classes, which is right only in a run of one class."""
     margin_lead: float = 1.5
     margin_veto: float = 1.0
     """Without a vote: the same for the relative margin, which proves less, and how far the plain one may trail."""
@@ -109,7 +111,7 @@ class Constants:
     """Images' worth by which a class mean is held to the source's."""
     shift_prior: float = 20.0
     """The same for the shift that all classes share."""
-    class_horizon: int = 500
+    class_horizon: int = 150
     shift_horizon: int = 50
     """Images after which the class means, and the latest shift that they share, have mostly forgotten."""
     class_lead: float = 2.0
