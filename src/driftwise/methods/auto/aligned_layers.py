@@ -25,6 +25,8 @@ class Pass:
     statistics: LayerStatistics | None = None
     rows_are_images: bool = True
     """Whether every layer has so far had one row for each image, so that each image can have statistics of its own."""
+    fused: set[int] = field(default_factory=set)
+    """The layers whose work the convolutions before them do in this pass."""
 
     def ask(self, index: int, x: Tensor, call: Call) -> tuple[Tensor, Tensor] | None:
         if not is_tracing() and len(x) != call.images:
@@ -53,6 +55,8 @@ class AlignedBatchNorm(Statistics):
         self.shared, self.index = shared, shared.enrol(self.mean, self.var)
 
     def adapt(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        if self.index in self.shared.fused:
+            return x
         mean, var = self.shared.ask(self.index, x, self.call) or (self.layer.running_mean, self.layer.running_var)
         if mean.ndim == 1:
             return self.normalize(x, mean, var, weight, bias)

@@ -1,6 +1,7 @@
 """The adapter that puts the parts together."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from driftwise.core import Adapter, Network, captured, settings
+from driftwise.core.execution.tracing import is_tracing
 from driftwise.core.health.blackout import Blackout, is_picture
 from driftwise.core.health.estimate import Grounds
 from driftwise.core.health.monitor import Status
@@ -30,6 +32,7 @@ from driftwise.methods.auto.class_means import ClassMeans
 from driftwise.methods.auto.constants import CONSTANTS, constants_for
 from driftwise.methods.auto.evidence import ClassMix
 from driftwise.methods.auto.folding import fold_filter
+from driftwise.methods.auto.fusion import Fusion, find_pairs
 from driftwise.methods.auto.label_memory import LabelMemory
 from driftwise.methods.auto.novelty import Novelty, layout
 from driftwise.methods.auto.spectrum import Basis, InputFilter, describe
@@ -99,6 +102,7 @@ class Auto(Adapter):
         example, dense = shapes.zeros(1, *shapes.input), self.task.dense
         size = (shapes.outputs, 2) if isinstance(self.task, MultiLabel) else (shapes.classes,)
         self.head = find_head(self.network, shapes)
+        self.fusion = self._find_fusion(shapes.zeros(2, *shapes.input) + 0.5)
         self.basis = Basis(example) if is_picture(shapes.input) else None
         self.blackout = Blackout().to(example)
         self.novelty = Novelty(shapes) if self.basis else None
@@ -254,8 +258,13 @@ class Auto(Adapter):
     @captured
     @torch.no_grad()
     def corrected(self, filtered: Tensor, candidate: Tensor) -> Output:
-        layers = self.alignment
-        return self._pass(filtered, self._from_table(*self._statistics(layers, candidate)) if layers else None)
+        if not self.alignment:
+            return self._pass(filtered, None)
+        statistics, running = self._statistics(self.alignment, candidate), self.network.running
+        # Compilers and ONNX runtimes fuse for themselves.
+        is_eager_on_cpu = not is_tracing() and filtered.is_cpu and running.channels_last and not running.autocast
+        with self.fusion.using(*statistics) if self.fusion and is_eager_on_cpu else nullcontext():
+            return self._pass(filtered, self._from_table(*statistics))
 
     @captured
     @torch.no_grad()
@@ -297,6 +306,14 @@ class Auto(Adapter):
         if self.shapes and (simplest[int(self.audit.choice)] or self.class_means.weight > 0):
             return "adapting"
         return "holding back" if simplest[-1] else "steady"
+
+    def _find_fusion(self, example: Tensor) -> Fusion | None:
+        # An output with more than logits in it could hold a convolution's own.
+        if not (self.alignment and self.network.norms) or self.task.carries_more:
+            return None
+        run = partial(logits_and_features, self.network, self.head, example, "stored")
+        pairs = find_pairs(self.network.model, cast(Iterable[AlignedBatchNorm], self.network.norms), run)
+        return Fusion(pairs, self.shared, self.alignment.widths)
 
     def _pass(self, x: Tensor, statistics: LayerStatistics | None) -> Output:
         with self.shared.using(statistics):
