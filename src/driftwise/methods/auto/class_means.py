@@ -108,6 +108,8 @@ class ClassMeans(nn.Module):
         if not (isinstance(head, nn.Linear) and head.bias is not None and head.out_features == classes):
             return
         means, length = self._slow_means() + self._recent_shift(), self.totals[4] / self.totals[5]
+        if not length > 0:  # Dead features have no direction.
+            return
         directions = means @ self.whitening.T
         theirs = torch.cat([directions / length, -(directions @ self.centre + means.square().sum(1) / 2)[:, None]], 1)
         own = torch.cat([head.weight, head.bias[:, None]], 1).to(theirs)
