@@ -4,6 +4,7 @@ python benchmarks/kill_and_resume.py --kills 20
 """
 
 import argparse
+import gc
 import multiprocessing
 import random
 import signal
@@ -58,6 +59,8 @@ def main():
     parser.add_argument("--laps", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    # Each new process would otherwise search all the imported libraries for garbage, and so copy their memory.
+    gc.freeze()
     draw = random.Random(options.seed)
     total = len(METHODS) * options.laps * sum(rows.stop - rows.start for rows in DOMAINS.values())
     with tempfile.TemporaryDirectory() as temporary:

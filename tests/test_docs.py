@@ -91,13 +91,13 @@ def test_commands_parse(page):
         assert "--help" in words or command.__name__ == words[0]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
+def test_the_readmes_links_lead_somewhere():
+    # The manual's strict build checks those of its own pages.
+    page = ROOT / "README.md"
     prose = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)", prose):
         linked = page.parent / target if target else page
         assert linked.exists(), target
-        assert page.name == "README.md" or linked.resolve().is_relative_to(DOCS.resolve()), "the site has only docs/"
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]

@@ -20,7 +20,9 @@ def compiled(monkeypatch):
     return graphs
 
 
-def test_a_compiled_step_equals_the_eager_one_through_reset_and_load(tmp_path):
+def test_a_compiled_step_equals_the_eager_one_through_reset_and_load(tmp_path, monkeypatch):
+    # torch would first try out each vector instruction set, in a new process each time. Plain loops need none.
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
     # The one test of the real compiler. Each further layer would add kernels of the same kinds, at seconds each.
     net, options = trained_net(torch.float64), {"source": source_data(torch.float64), "teacher_momentum": 0.5}
     net.fc.weight = nn.Parameter(net.fc.weight[:, :8].clone())
