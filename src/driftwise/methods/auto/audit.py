@@ -108,7 +108,7 @@ class Audit(nn.Module):
         images = (self.sample.chance + 1e-12).rsqrt()
         first, second, third = (effects * images).unbind(1)
         if self.source.size:
-            return first.minimum(second) - CONSTANTS.vote_lead + third.clamp(-CONSTANTS.lead_if_biased, 0)
+            return first.minimum(second) - CONSTANTS.vote_lead + third.clamp(-CONSTANTS.lead_if_biased, 0.0)
         surplus = (first.minimum(third) - CONSTANTS.margin_lead).minimum(second + CONSTANTS.margin_veto)
         return torch.where(effects[:, 0] > CONSTANTS.least_effect, surplus, surplus.clamp(max=-CONSTANTS.hysteresis))
 
