@@ -1,7 +1,7 @@
 """What `auto` with health costs, uncompiled, in plain forward passes of the same model on the same shifted images.
 
-    python benchmarks/auto_cost.py FOLDER resnet20 --batch-size 10
-    python benchmarks/auto_cost.py FOLDER resnet18 --batch-size 1 --domains 1
+    python benchmarks/auto_cost.py FOLDER resnet20 --batch-size 1
+    python benchmarks/auto_cost.py FOLDER resnet18 --domains 1 --then-singly 200
 
 FOLDER is as for gauntlet.py. A domain is 1,500 images under one corruption. The adapter and the plain model run on one
 thread, in turns, and are timed by the CPU time that they take. A ratio is of mean times, so that the audits count.
@@ -19,8 +19,8 @@ from gauntlet_streams import STREAMS, Part, Stream
 
 import driftwise
 
-DOMAIN_IMAGES, PHASE_IMAGES = 1500, 500
-# The plain model does the same work on every batch, so it need not see them all. A prime keeps out of step with audits.
+DOMAIN_IMAGES = 1500
+# The plain model does the same work on every batch, so it need not see them all.
 PLAIN_EVERY = 3
 
 
@@ -42,12 +42,20 @@ def seconds(runner, x) -> float:
     return time.thread_time() - began
 
 
-def report(name: str, steps: list[tuple[int, float, float]]) -> None:
-    phase, own, plain = np.array(steps).T
-    parts = [phase == number for number in range(DOMAIN_IMAGES // PHASE_IMAGES)]
-    ratios = [own[part].mean() / np.nanmean(plain[part]) for part in (*parts, slice(None))]
-    median = np.median(own) / np.nanmedian(plain)
-    print(f"{name:20}" + "".join(f"{each:10.2f}" for each in (*ratios, median, 1000 * np.nanmean(plain))), flush=True)
+def in_turns(adapter, plain, batches) -> np.ndarray:
+    """For each batch, the seconds of the adapter and of the plain model, or NaN where that did not run."""
+    steps = []
+    for number, x in enumerate(map(normalized, batches)):
+        plain_seconds = np.nan if number % PLAIN_EVERY else seconds(plain, x)
+        steps.append((seconds(adapter, x), plain_seconds))
+    return np.array(steps)
+
+
+def report(name: str, steps: np.ndarray) -> None:
+    """`steps` is (domains, batches, 2)."""
+    means = [np.nanmean(part, (0, 1)) for part in (*np.array_split(steps, 3, 1), steps)]
+    ratios = [own / plain for own, plain in (*means, np.nanmedian(steps, (0, 1)))]
+    print(f"{name:20}" + "".join(f"{each:10.2f}" for each in (*ratios, 1000 * means[-1][1])), flush=True)
 
 
 def main() -> None:
@@ -56,6 +64,7 @@ def main() -> None:
     parser.add_argument("model", choices=CASES)
     parser.add_argument("--batch-size", type=int, default=10)
     parser.add_argument("--domains", type=int, help="only this many of the first")
+    parser.add_argument("--then-singly", type=int, help="at the end, time this many more images at batch 1")
     options = parser.parse_args()
     warnings.simplefilter("ignore", driftwise.DriftwiseWarning)
     torch.set_num_threads(1)
@@ -70,12 +79,14 @@ def main() -> None:
         + "".join(f"{title:>10}" for title in ("to 500", "to 1,000", "to 1,500", "all", "median", "plain ms"))
     )
     for part in stream.parts[: options.domains]:
-        batches = part.images.pixels.split(options.batch_size)
-        for number, x in enumerate(map(normalized, batches)):
-            plain_seconds = np.nan if number % PLAIN_EVERY else seconds(plain, x)
-            steps.append((number * options.batch_size // PHASE_IMAGES, seconds(adapter, x), plain_seconds))
-        report(part.name, steps[-len(batches) :])
-    report("all", steps)
+        steps.append(in_turns(adapter, plain, part.images.pixels.split(options.batch_size)))
+        report(part.name, steps[-1][None])
+    report("all", np.stack(steps))
+    if options.then_singly:
+        # Audits that were due to the last large batches come first, and are left out.
+        singly = in_turns(adapter, plain, part.images.pixels[: options.batch_size + options.then_singly].split(1))
+        own, frozen = np.nanmean(singly[options.batch_size :], 0)
+        print(f"Then at batch 1: {own / frozen:.2f} plain passes of {1000 * frozen:.1f} ms.")
 
 
 if __name__ == "__main__":
