@@ -33,7 +33,7 @@ class Audit(nn.Module):
 
     The first is the vote of the nearest source features or, without any, the relative margin. The second is the
     plain margin. The third is the information that an image gives about its answer, since a mere
-    bias towards one class makes answers clearer too. It can only hold a candidate back.
+    bias towards one class makes answers clearer too. It favours a mix of classes, so it never suffices.
     """
 
     stored = Stored("source", "sample", "lead", "squared_lead", "usual", "moved", "choice")
@@ -108,11 +108,14 @@ class Audit(nn.Module):
         images = (self.sample.chance + 1e-12).rsqrt()
         first, second, third = (effects * images).unbind(1)
         if self.source.size:
-            return first.minimum(second) - CONSTANTS.vote_lead + third.clamp(-CONSTANTS.lead_if_biased, 0.0)
+            # A frozen model that has collapsed into one class gets good votes, so a plain lead in information adds.
+            reach = CONSTANTS.information_reach
+            first = first + (third - reach).clamp(0.0, reach)
+            return first.minimum(second) + third.clamp(-reach, 0.0) - CONSTANTS.vote_lead
         surplus = (first.minimum(third) - CONSTANTS.margin_lead).minimum(second + CONSTANTS.margin_veto)
         return torch.where(effects[:, 0] > CONSTANTS.least_effect, surplus, surplus.clamp(max=-CONSTANTS.hysteresis))
 
     def _best(self, rate: Tensor) -> Tensor:
         """The candidate with the largest lead among those that pass, or else the frozen model."""
         passes = self._surplus() + CONSTANTS.hysteresis * (1 - rate) * self._is_followed() > 0
-        return F.pad(torch.where(passes, self.lead[:, 0], -1.0)[1:], (1, 0)).argmax()
+        return F.pad(torch.where(passes, self.lead[:, 0], -2.0)[1:], (1, 0), value=-1.0).argmax()

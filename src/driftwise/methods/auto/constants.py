@@ -89,8 +89,8 @@ class Constants:
     """With fewer source images than this for each class, neither a vote nor a class mean says anything."""
     vote_lead: float = 1.0
     """Standard errors by which a correction must lead, both in the vote and in the margin."""
-    lead_if_biased: float = 2.0
-    """So many more at most if its answers crowd into fewer classes, which is right only in a run of one class."""
+    information_reach: float = 2.0
+    """The most standard errors by which the mutual information moves that bar. In a run of one class it misleads."""
     margin_lead: float = 1.5
     margin_veto: float = 1.0
     """Without a vote: the same for the relative margin, which proves less, and how far the plain one may trail."""
