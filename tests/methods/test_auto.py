@@ -7,6 +7,7 @@ from tiny import source_data, stream_data, trained_net
 from torch import nn
 
 import driftwise
+from driftwise.core.health.blackout import Blackout
 from driftwise.methods.auto.audit import Candidate
 from driftwise.methods.auto.evidence import unexplained_share
 from driftwise.methods.auto.novelty import layout
@@ -235,6 +236,16 @@ def test_a_returning_scene_is_answered_as_before(cifar, between, batch_size):
     answers(adapter, torch.cat([scene, dark]), batch_size)
     assert (adapter.health.status == "input unusable") == (between == "sensor noise")
     assert torch.equal(answers(adapter, scene, batch_size).argmax(1), model(scene).argmax(1))
+
+
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_fine_weave_is_no_blackout(turned):
+    rows = torch.arange(32.0)[:, None].expand(1, 3, 32, 32)
+    weave = 0.5 + 0.2 * (-1) ** rows + 0.05 * torch.randn(rows.shape, generator=torch.manual_seed(0))
+    blackout = Blackout()
+    assert not blackout(rows / 32)
+    assert not blackout(weave.mT if turned else weave)
+    assert blackout(torch.cat([torch.rand(rows.shape), torch.full(rows.shape, 0.3)])).all()
 
 
 def test_a_frame_of_static_leaves_the_correction_alone(cifar):
