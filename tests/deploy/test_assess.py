@@ -162,9 +162,9 @@ def test_the_interval_holds_in_every_population(total, drawn):
     assert 0.9 <= min(coverages) < 0.97
 
 
-def rows(count=400, differ=0.4, frozen=0.5, adapted=0.75, unfamiliar=0.0, novelty=1.0):
+def rows(count=400, differ=0.4, frozen=0.5, adapted=0.75, unfamiliar=0.0, novelty=1.0, revised=0.0):
     steps = np.arange(count)
-    columns = (steps < differ * count, frozen, adapted, unfamiliar, novelty, steps % 5, steps % 5)
+    columns = (steps < differ * count, frozen, adapted, unfamiliar, novelty, revised, steps % 5, steps % 5)
     return Rows(*(np.broadcast_to(column, count).astype(np.float32) for column in columns))
 
 
@@ -177,6 +177,16 @@ def test_the_verdict_follows_the_lead():
     assert verdicts == ["adapt", "unsure", "leave"]
     verdicts = [judged(rows(adapted=value), None, "segmentation").verdict for value in (0.75, 0.5, 0.25)]
     assert verdicts == ["adapt", "unsure", "leave"]
+
+
+def test_answers_that_the_scores_cannot_judge_do_not_count_as_losses():
+    result = judged(rows(adapted=0.25, revised=1))
+    assert result.gain > 0 and result.verdict != "leave"
+
+
+def test_repeats_of_a_picture_add_no_evidence():
+    result = judged(rows(novelty=0.01))
+    assert result.verdict == "unsure" and result.gain_interval[0] < 0 < judged(rows()).gain_interval[0]
 
 
 @pytest.mark.parametrize(

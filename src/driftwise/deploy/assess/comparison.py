@@ -50,6 +50,8 @@ class Rows:
     """1 if the image is blank, plain noise, or unlike those of the calibration."""
     novelty: NDArray[np.float32]
     """From 1 down to 0 for a repeat of a recent image, which adds no evidence."""
+    revised: NDArray[np.float32]
+    """1 if the adapted answer is not the one that its scores favour, as when a class's mean has moved."""
     frozen_class: NDArray[np.float32]
     adapted_class: NDArray[np.float32]
 
@@ -125,7 +127,9 @@ class Comparison:
         unfamiliar = self._is_noise(x) | torch.from_numpy(frames.blank[used]).to(x.device)
         grounds = self.adapter.grounds
         novelty = grounds.novelty if grounds else x.new_ones(len(x))
+        revised = torch.zeros_like(unfamiliar)
         if calibration and grounds:
+            revised = adapted.argmax(1) != (grounds.logits + grounds.context).argmax(1)
             frozen_answer = None
             frozen, features = logits_and_features(self.frozen.predictor, calibration.head, x, "stored")
             scores = [
@@ -139,7 +143,7 @@ class Comparison:
             frozen = task.logits(frozen_answer := self.frozen(x)).to(x.dtype)
             scores = [task.margins(logits)[1].nan_to_num() for logits in (frozen, adapted)]
         classes = [logits.argmax(1) if logits.ndim == 2 else x.new_full((len(x),), -1) for logits in (frozen, adapted)]
-        parts = _disagreement(task, frozen, adapted), *scores, unfamiliar, novelty, *classes
+        parts = _disagreement(task, frozen, adapted), *scores, unfamiliar, novelty, revised, *classes
         columns = [part.float().tolist() for part in parts]
         for stored, values in zip(self._columns, columns, strict=True):
             stored.extend(values)

@@ -25,12 +25,10 @@ _MOST_POINTS, _MOST_FOLDERS = 60, 200
 # These were set on the development streams of benchmarks/assess.py.
 _STEEPNESS = 3.0
 """How fast the disagreements go to the model that leads, as its lead grows."""
-_LEAD_ERROR = 0.02
-"""As a share of the disagreement: by this much a lead can be off, however many images there are."""
-_LEAST_KEPT = 0.3
-"""The share of an estimated gain that is counted on."""
-_UNSEEN_CHANGE = 1.0
-"""Points of gain or loss that may leave no trace in the scores."""
+_REVISION_GAIN = 0.35
+"""The net share of revised answers that are gains. The scores rest on the source's classes, and so cannot judge them."""
+_SHARE_ERROR = 0.17
+"""The standard error of the net share of disagreements that are gains, however many there are."""
 _LARGEST_LEAD = 1.5
 """Accuracy cannot move by more than the disagreement, so a lead of this many times that is an artefact."""
 _ERROR_AT_BEST, _ERROR_PER_MISTAKE = 1.5, 0.14
@@ -102,12 +100,10 @@ def judge(rows: Rows, facts: SourceFacts | None, method: str, task: str, classes
 def _by_estimates(result: Assessment, rows: Rows, facts: SourceFacts, doubts: list[Doubt]) -> Assessment:
     frozen, adapted = accuracies(rows)
     share, best = result.disagreement, max(frozen, adapted)
-    lead, error = _lead(rows, 10)
-    error = _Z * error + _LEAD_ERROR * share
-    low, high = _gain(lead - error, share, best), _gain(lead + error, share, best)
-    # Natural shifts gain less than their lead says, and corruptions more, so each end is moved outwards.
-    low = max(low * _LEAST_KEPT if low > 0 else low - _LEAST_KEPT * share, -share) - _UNSEEN_CHANGE
-    high += _LEAST_KEPT * share + _UNSEEN_CHANGE
+    # Which model is right on one disagreement is a matter of chance too, and repeats of a picture count as one.
+    independent = max(float(rows.novelty[rows.disagreement > 0].sum()), 1)
+    error = _Z * share * math.sqrt(_SHARE_ERROR**2 + 0.5 / independent)
+    low, high = adapted - frozen - error, adapted - frozen + error
     interval = (-share, share) if any(each.forbids for each in doubts) else (max(low, -share), min(high, share))
     verdict, reasons = verdict_for(adapted - frozen, interval), []
     if verdict == "unsure" and not any(each.forbids for each in doubts):
@@ -141,19 +137,23 @@ def accuracies(rows: Rows) -> Accuracies:
     A model that a shift has broken stays sure of its answers, so its own estimate would be far too high.
     """
     frozen, adapted = _percent(rows.frozen), _percent(rows.adapted)
-    best, share = max(frozen, adapted), _percent(rows.disagreement)
-    if abs(adapted - frozen) > _LARGEST_LEAD * share:
-        return Accuracies((frozen + adapted) / 2, (frozen + adapted) / 2)
-    gain = _gain(adapted - frozen, share, best)
-    return Accuracies(best - max(gain, 0), best + min(gain, 0))
+    lead, share = _judged(rows)
+    revised = _REVISION_GAIN * (_percent(rows.disagreement) - share)
+    if abs(lead) > _LARGEST_LEAD * share:
+        frozen, adapted, gain = frozen + lead / 2, adapted - lead / 2, revised
+    else:
+        gain = revised + (share * max(frozen, adapted) / 100 * math.tanh(_STEEPNESS * lead / share) if share else 0)
+    best = frozen if gain < 0 else adapted
+    return Accuracies(max(best - max(gain, 0), 0), max(best + min(gain, 0), 0))
 
 
-def _gain(lead: float, disagreement: float, best: float) -> float:
-    return disagreement * best / 100 * math.tanh(_STEEPNESS * lead / disagreement) if disagreement else 0.0
+def _judged(rows: Rows) -> tuple[float, float]:
+    """The adapted model's lead and the disagreement, in points, without the revised answers."""
+    return _percent((rows.adapted - rows.frozen) * (1 - rows.revised)), _percent(rows.disagreement * (1 - rows.revised))
 
 
 def _by_margin(result: Assessment, rows: Rows, trusted: bool) -> Assessment:
-    lead, error = _lead(rows, 2)
+    lead, error = _lead(rows)
     if result.disagreement <= WORTHWHILE:
         return replace(result, verdict="leave")
     if trusted and abs(lead) > _Z * error:
@@ -163,10 +163,10 @@ def _by_margin(result: Assessment, rows: Rows, trusted: bool) -> Assessment:
     return replace(result, reasons=(f"{cause}. Label some images, and use `driftwise run`.",))
 
 
-def _lead(rows: Rows, block: int) -> tuple[float, float]:
+def _lead(rows: Rows) -> tuple[float, float]:
     """The adapted model's, in points, with its standard error. Neighbours may be alike, so they count as one."""
     leads = 100 * (rows.adapted - rows.frozen).astype(float)
-    means = [part.mean() for part in np.array_split(leads, max(len(leads) // block, 1))]
+    means = [part.mean() for part in np.array_split(leads, max(len(leads) // 2, 1))]
     return float(leads.mean()), float(np.std(means, ddof=1) / math.sqrt(len(means))) if len(means) > 1 else math.inf
 
 
@@ -221,8 +221,8 @@ def _doubts_of_source(rows: Rows, facts: SourceFacts) -> list[Doubt]:
             "shift has broken it, and the estimates are far too high. Look at a few."
         )
         doubts.append(Doubt(reason, as_low_as=50 * facts.commonest))
-    share = _percent(rows.disagreement)
-    if share > WORTHWHILE and abs(_percent(rows.adapted - rows.frozen)) > _LARGEST_LEAD * share + WORTHWHILE:
+    lead, share = _judged(rows)
+    if share > WORTHWHILE and abs(lead) > _LARGEST_LEAD * share + WORTHWHILE:
         reason = "Adapting changes how sure the model is far more than what it answers, which misleads the estimates."
         doubts.append(Doubt(reason, widens=1.5, forbids=True))
     return doubts
