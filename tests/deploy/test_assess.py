@@ -185,14 +185,15 @@ def test_answers_that_the_scores_cannot_judge_do_not_count_as_losses():
 
 
 def test_repeats_of_a_picture_add_no_evidence():
-    result = judged(rows(novelty=0.01))
-    assert result.verdict == "unsure" and result.gain_interval[0] < 0 < judged(rows()).gain_interval[0]
+    once, repeated = judged(rows()), judged(rows(count=4000, novelty=0.1))
+    assert repeated.gain_interval == pytest.approx(once.gain_interval, abs=0.01)
 
 
 @pytest.mark.parametrize(
     ("given", "facts", "reason", "verdict"),
     [
         (rows(count=60), {}, "60 images are too few", "unsure"),
+        (rows(novelty=0.05), {}, "count as about 20", "unsure"),
         (rows(unfamiliar=1), {}, "unlike any", "unsure"),
         (rows(differ=0.1), {}, "how sure the model is", "unsure"),
         (rows(), {"images": 20}, "20 source images are too few", "unsure"),

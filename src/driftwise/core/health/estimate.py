@@ -23,10 +23,12 @@ _BATCH = 16
 _FEWEST_COPIES, _COPIES_AN_IMAGE = 160, 2
 # With fewer source images than this for each class, their vote says nothing.
 _IMAGES_A_CLASS = 3
-# These two were set on the development streams of benchmarks/assess.py.
+# These three were set on the development streams of benchmarks/assess.py.
 _VOTE_SHARE = 0.3
 _SOFTNESS = 0.15
 """In standard deviations of the score. A soft threshold gives steadier shares over few images."""
+_LENIENCE = 0.1
+"""The threshold is lowered by this many of them, since one that fits the copies underrates accuracy in the field."""
 
 
 class Grounds(NamedTuple):
@@ -127,7 +129,7 @@ class AccuracyEstimator(Constant):
             middle = (low + high) / 2
             too_low = ((scores - middle) / self.softness).sigmoid().mean() > accuracy
             low, high = (middle, high) if too_low else (low, middle)
-        self.threshold.copy_(low)
+        self.threshold.copy_(low - _LENIENCE * scores.std())
         return scores
 
     def forward(self, logits: Tensor, features: Tensor, answers: Tensor, context: Tensor | float = 0.0) -> Tensor:

@@ -110,7 +110,7 @@ def _by_estimates(result: Assessment, rows: Rows, facts: SourceFacts, doubts: li
         reasons.append("Neither model is clearly ahead where the two disagree. A few labels can settle it.")
 
     # The threshold is only as exact as the accuracy on the copies, and the shares only as exact as the stream is long.
-    chance = 50 * math.sqrt(0.5 / min(facts.copies, 3 * facts.images) + 0.5 / len(rows))
+    chance = 50 * math.sqrt(0.5 / min(facts.copies, 3 * facts.images) + 0.5 / max(float(rows.novelty.sum()), 1))
     widened = math.prod(doubt.widens for doubt in doubts)
 
     def around(accuracy: float, behind: float) -> Interval:
@@ -174,6 +174,9 @@ def _doubts_of_data(rows: Rows, task: str) -> list[Doubt]:
     doubts = []
     if len(rows) < (fewest := _fewest_images(task)):
         doubts.append(Doubt(f"{len(rows)} images are too few to judge by. Give at least {fewest}.", forbids=True))
+    elif (distinct := float(rows.novelty.sum())) < fewest / 2:
+        reason = f"The images are so alike that they count as about {distinct:.0f}. Give some of more scenes."
+        doubts.append(Doubt(reason, forbids=True))
     if (unfamiliar := _percent(rows.unfamiliar)) > 50:
         reason = (
             f"{unfamiliar:.0f}% of the images are blank, plain noise, or unlike any that the estimates were "
