@@ -139,9 +139,9 @@ class Constants:
     smoothing: float = 0.1
     usual_images: int = 500
     """The model's usual outputs are a mean over this many, smoothed so that no class is ruled out."""
-    clear_on_source: float = 0.5
-    clear_on_stream: float = 0.9
-    """An answer is clear, and stays, if its margin passes this share of the source's or of the stream's mean margin."""
+    clear_on_source: float = 0.55
+    clear_on_stream: float = 1.2
+    """An answer is clear, and stays, if its margin passes the source's or the stream's mean margin times this."""
 
 
 CONSTANTS = Constants()
