@@ -5,7 +5,7 @@ import warnings
 import pytest
 import torch
 from dense_models import build, pictures
-from tiny import stream_data, trained_net
+from tiny import source_data, stream_data, trained_net
 from torch import nn
 
 import driftwise
@@ -44,6 +44,19 @@ def test_a_classifier(head, activation, form, options):
     ours, theirs = ending.task.row(probabilities[:1], None), plain.task.row(logits[:1], None)
     assert ours["prediction"] == theirs["prediction"]
     assert ours["confidence"] == pytest.approx(theirs["confidence"], abs=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::driftwise.DriftwiseWarning")
+@pytest.mark.parametrize(("head", "activation"), [(odds, nn.Sigmoid()), (torch.clone, nn.Softmax(1))])
+def test_auto_and_assess_see_the_same_model(head, activation):
+    images, dark = source_data(torch.float64)[0][:60], stream_data(torch.float64)[0][27:33]
+    models = [Ending(trained_net(torch.float64), end) for end in (head, lambda x: activation(head(x)))]
+    plain, ending = (driftwise.adapt(model, source=images) for model in models)
+    for batch in dark:
+        torch.testing.assert_close(ending(batch), activation(plain(batch)), atol=1e-3, rtol=0)
+    plain, ending = (driftwise.assess(model, source=images, data=dark.flatten(0, 1)) for model in models)
+    assert ending.disagreement == plain.disagreement
+    assert ending.frozen_accuracy == pytest.approx(plain.frozen_accuracy, abs=1)
 
 
 @pytest.mark.parametrize(("kind", "activation"), [("one channel", nn.Sigmoid()), ("tensor", nn.Softmax(1))])

@@ -27,7 +27,7 @@ COMMANDS = {
 
 app = App(
     name="driftwise",
-    help="Keep an image classifier accurate while its input drifts, without labels.",
+    help="Keep a vision model accurate while its input drifts, without labels.",
     version=__version__,
     help_format="plaintext",
     default_parameter=Parameter(negative=()),

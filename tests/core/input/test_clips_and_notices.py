@@ -27,7 +27,7 @@ class Clips(nn.Module):
 
 
 @pytest.mark.parametrize("axis", [1, 2])
-@pytest.mark.parametrize("method", ["cotta", "artta", "roid", "lame", "deyo", "rmt"])
+@pytest.mark.parametrize("method", ["auto", "cotta", "artta", "roid", "lame", "deyo", "rmt"])
 def test_clips_are_ordinary_input(method, axis):
     def clips(x, normalised=True):
         frames = (x - MEAN) / STD if normalised else (x * 255).round().byte()
@@ -39,6 +39,17 @@ def test_clips_are_ordinary_input(method, axis):
     floats = driftwise.adapt(Clips(axis).eval(), method, **options)
     as_bytes = floats.copy()
     torch.testing.assert_close(as_bytes(clips(BATCHES[30], False)), floats(clips(BATCHES[30])), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+def test_assess_takes_clips(axis):
+    def clips(x):
+        return (torch.stack([x, x.flip(3)], 1) - MEAN).div(STD).movedim(1, axis)
+
+    images, labels = source_data()
+    source, dark = (clips(images[:60]), labels[:60]), clips(BATCHES[27:].flatten(0, 1))
+    result = driftwise.assess(Clips(axis).eval(), source=source, data=dark, normalization=(MEAN, STD))
+    assert result.adapted_accuracy > result.frozen_accuracy
 
 
 def test_folded_rows_go_back_to_their_images():
