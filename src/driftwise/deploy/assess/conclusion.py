@@ -26,7 +26,7 @@ _MOST_POINTS, _MOST_FOLDERS = 60, 200
 _STEEPNESS = 3.0
 """How fast the disagreements go to the model that leads, as its lead grows."""
 _REVISION_GAIN = 0.35
-"""The net share of revised answers that are gains. The scores rest on the source's classes, and so cannot judge them."""
+"""The net share of revised answers that are gains. The scores rest on the source, and so cannot judge them."""
 _SHARE_ERROR = 0.17
 """The standard error of the net share of disagreements that are gains, however many there are."""
 _LARGEST_LEAD = 1.5
