@@ -37,6 +37,8 @@ class Segmentation(Task):
 
     name = "segmentation"
     dense = True
+    # Nats. Any alignment evens out the classes of a mask a little, which raises its information but not its accuracy.
+    trivial_lead = 0.05
     columns = ("mask",)
 
     form: Any = field(default=None, compare=False, repr=False)

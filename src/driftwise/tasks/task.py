@@ -29,6 +29,8 @@ class Task:
     name: ClassVar[str]
     dense: ClassVar[bool] = False
     """Whether one image holds many samples (pixels or boxes), so that it gives sound statistics alone."""
+    trivial_lead: ClassVar[float] = 0.0
+    """A lead in `margins` up to this size is no sign of a better model."""
 
     columns: ClassVar[tuple[str, ...]] = ()
     """The fields that `located_row` has besides those of every task."""

@@ -63,9 +63,11 @@ class Audit(nn.Module):
         """
         scores = torch.stack([self._scores(task, *output) for output in outputs])
         leads = (scores - scores[0]).nan_to_num(-1e3, -1e3, -1e3)
+        if task.trivial_lead:
+            leads = torch.cat([leads[:1], leads[1:] - task.trivial_lead])
         count, shares = count.clamp(min=1), used / used.sum().to(leads.dtype)
         moved = torch.stack([task.disagreement(logits, outputs[0][0]) for logits, _ in outputs]).nan_to_num(1.0)
-        self._void_if_reversed(shares @ leads, count)
+        self._void_if_reversed(shares @ leads, count, task.trivial_lead)
 
         rate = self.sample.add(count)
         third = leads[..., 0]
@@ -91,12 +93,17 @@ class Audit(nn.Module):
         self.usual.lerp_(shares @ probabilities, rate)
         return (probabilities * ((probabilities + 1e-6) / (self.usual[:, None] + 1e-6)).log()).sum(2)
 
-    def _void_if_reversed(self, lead: Tensor, count: Tensor) -> None:
+    def _void_if_reversed(self, lead: Tensor, count: Tensor, trivial_lead: float) -> None:
         """A batch that the followed candidate loses, and by far more than it usually does, voids the verdict."""
         usual = self.lead[:, :2]
         error = ((self.squared_lead[:, :2] - usual.square()).clamp(min=0) / count).sqrt()
         is_reversed = ((lead < 0) & (lead < usual - CONSTANTS.reversal * error)).all(1)
-        self.sample.length.mul_(~(is_reversed & self._is_followed()).any())
+        is_void = (is_reversed & self._is_followed()).any()
+        if trivial_lead:
+            # With a scale for what matters, so does one that the frozen model loses by far while it is followed.
+            is_ahead = ((lead > trivial_lead) & (lead > usual + CONSTANTS.reversal * error)).all(1)
+            is_void = is_void | (is_ahead.any() & (self.choice == 0) & (self.lead[:, 0].amax(0) <= 0))
+        self.sample.length.mul_(~is_void)
 
     def _is_followed(self) -> Tensor:
         return torch.arange(len(Candidate), device=self.choice.device) == self.choice
