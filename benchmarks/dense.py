@@ -216,6 +216,8 @@ def main() -> None:
     parser.add_argument("--methods", default="source,auto")
     parser.add_argument("--limit", type=int, help="only the first images of each part")
     options = parser.parse_args()
+    # Some of ESPNet's weights are denormal numbers, which slow some processors down tenfold.
+    torch.set_flush_denormal(True)
     for name in options.streams.split(","):
         stream = load(options.folder, name, options.limit)
         for method in options.methods.split(","):
