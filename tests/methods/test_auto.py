@@ -191,10 +191,16 @@ def verdict(model, inputs, correct):
 
 @pytest.mark.filterwarnings("ignore::driftwise.DriftwiseWarning")
 def test_the_audit_takes_no_bias_towards_one_class_for_help():
-    model, inputs = nn.Linear(2, 2).requires_grad_(False), torch.randn(200, 2, generator=torch.manual_seed(0))
-    model.weight.copy_(torch.eye(2)), model.bias.zero_()
-    assert verdict(model, inputs, lambda logits: 2 * logits)
-    assert not verdict(model, inputs, lambda logits: logits + torch.tensor([5.0, 0]))
+    model, inputs = nn.Linear(4, 4).requires_grad_(False), torch.randn(200, 4, generator=torch.manual_seed(0))
+    model.weight.copy_(torch.eye(4)), model.bias.zero_()
+    assert verdict(model, inputs, lambda logits: logits + 3 * (logits == logits.amax(1, keepdim=True)))
+    assert not verdict(model, inputs, lambda logits: logits + torch.tensor([9.0, 0, 0, 0]))
+
+
+def test_with_two_classes_no_correction_is_followed_without_source_data():
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).requires_grad_(False).eval()
+    with pytest.warns(driftwise.DriftwiseWarning, match="two classes"):
+        assert not verdict(model, torch.randn(200, 2, generator=torch.manual_seed(0)), lambda logits: 2 * logits)
 
 
 @pytest.mark.filterwarnings("ignore::driftwise.DriftwiseWarning")

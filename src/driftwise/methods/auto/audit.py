@@ -41,6 +41,8 @@ class Audit(nn.Module):
     def __init__(self, size: tuple[int, ...], shapes: Shapes, dense: bool) -> None:
         super().__init__()
         self.dense, self.constants = dense, constants_for(dense)
+        # Two logits have one gap and no spread to hold it against, so a correction can win just by distorting it.
+        self.needs_vote = size == (2,) and not dense
         self.source, self.sample = SourceFeatures(shapes), Sample(shapes, self.constants.longest_audit)
         self.lead = nn.Buffer(shapes.zeros(len(Candidate), 3))
         self.squared_lead = nn.Buffer(shapes.zeros(len(Candidate), 3))
@@ -119,6 +121,8 @@ class Audit(nn.Module):
             reach = CONSTANTS.information_reach
             first = first + (third - reach).clamp(0.0, reach)
             return first.minimum(second) + third.clamp(-reach, 0.0) - CONSTANTS.vote_lead
+        if self.needs_vote:
+            return torch.full_like(first, -torch.inf)
         surplus = (first.minimum(third) - CONSTANTS.margin_lead).minimum(second + CONSTANTS.margin_veto)
         return torch.where(effects[:, 0] > CONSTANTS.least_effect, surplus, surplus.clamp(max=-CONSTANTS.hysteresis))
 

@@ -119,6 +119,11 @@ class Auto(Adapter):
                 "the model stores no statistics to compare the stream with, so only runs of one class can help",
                 "Pass source=, even images without labels.",
             )
+        elif self.audit.needs_vote and not self.has_source:
+            self.warn_idle(
+                "with two classes the stream alone cannot judge a correction, so only runs of one class can help",
+                "Pass source=, even images without labels.",
+            )
 
     def prepare(self, source: Source) -> None:
         learn_source(self, source)
