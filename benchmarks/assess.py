@@ -1,12 +1,12 @@
 """How well `driftwise.assess` estimates accuracy and judges adapting, beside ATC on softmax confidence.
 
     python benchmarks/assess.py FOLDER --streams first,wide
-    python benchmarks/assess.py FOLDER --streams set-aside
+    python benchmarks/assess.py FOLDER --streams set_aside
     python benchmarks/assess.py FOLDER --streams espnet,unet,detr-dark
 
-The streams are those of gauntlet_streams.py and dense.py, cut short. One adapter runs through a stream, and each domain
-is judged on its own images, as one case. What the models answered is kept in FOLDER/cache/assess: delete that after a
-change to `auto` or to the estimator.
+The streams are those of gauntlet_streams.py, and the start of those of dense.py. One adapter runs through a stream,
+and each domain is judged on its own images, as one case. The answers are kept in FOLDER/cache/assess: delete
+that after a change to `auto` or to the estimator.
 """
 
 import argparse
@@ -29,17 +29,11 @@ from driftwise.deploy.assess.comparison import Comparison, Rows
 from driftwise.deploy.assess.conclusion import judge
 from driftwise.deploy.assess.result import Assessment
 
-GROUPS = {"first": FIRST, "wide": WIDE, "set-aside": SET_ASIDE}
+GROUPS = {"first": FIRST, "wide": WIDE, "set_aside": SET_ASIDE}
 SIDES = ("frozen", "adapted")
 
 
-class Cut(NamedTuple):
-    source: int
-    domain: int
-    only_domain: int
-
-
-RESNET20_CUT, LARGER_CUT, DENSE_IMAGES = Cut(1000, 300, 1500), Cut(300, 150, 300), 12
+DENSE_IMAGES = 12
 
 
 class Case(NamedTuple):
@@ -71,16 +65,12 @@ def listed(rows: Rows) -> dict[str, list[float]]:
 @torch.no_grad()
 def run_classifier(root: Path, name: str) -> list[dict]:
     stream = STREAMS[name](root, 0)
-    small = stream.source.pixels.shape[-1] == 32
-    cut = RESNET20_CUT if small else LARGER_CUT
-    source = stream.source.shuffled(0, cut.source)
-    comparison = Comparison(
-        stream.model, source=(normalized(source.pixels), source.labels), normalization=NORMALIZATION
-    )
+    source = normalized(stream.source.pixels), stream.source.labels
+    comparison = Comparison(stream.model, source=source, normalization=NORMALIZATION, seed=0)
     calibration = comparison.calibration
     known = {"source": calibration.originals, "copies": calibration.copies}
     thresholds = {key: atc_threshold(answers.logits, answers.right) for key, answers in known.items()}
-    if small:
+    if stream.source.pixels.shape[-1] == 32:  # CIFAR-10, which has images to spare.
         unseen = cifar(root, "test").take(slice(-500, None))
         logits = torch.cat([stream.model(x) for x in normalized(unseen.pixels).split(50)])
         thresholds["held-out"] = atc_threshold(logits, logits.argmax(1) == unseen.labels)
@@ -88,14 +78,12 @@ def run_classifier(root: Path, name: str) -> list[dict]:
     outputs = ([], [])
     for module, seen in zip((comparison.frozen.predictor, comparison.adapter), outputs, strict=True):
         module.register_forward_hook(lambda _, __, logits, seen=seen: seen.append(logits))
-    limit = cut.domain if len({part.name for part in stream.parts}) > 1 else cut.only_domain
     members, labels = defaultdict(list), []
     for part in stream.parts:
         if part.restart:
             comparison.adapter.reset()
-        shown = part.images.take(slice(limit - len(members[part.name])))
-        for start in range(0, len(shown.labels), 10):
-            batch = shown.take(slice(start, start + 10))
+        for start in range(0, len(part.images.labels), 10):
+            batch = part.images.take(slice(start, start + 10))
             positions = range(len(labels), len(labels) + len(batch.labels))
             comparison.add(normalized(batch.pixels), positions)
             members[part.name] += positions

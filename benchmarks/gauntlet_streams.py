@@ -52,6 +52,18 @@ def few_classes(shown: Images, seed: int, count: int = 3) -> Images:
     return shown.take(torch.isin(shown.labels, classes[torch.randperm(len(classes), generator=seeded(seed))[:count]]))
 
 
+def one_class(make: Callable[[Path, int], Stream], count: int, root: Path, seed: int) -> Stream:
+    """A camera that only ever sees one class. The adapter starts anew for each class, and the domains take turns."""
+    model, source, parts = make(root, seed)
+    shown = [(parts[label % len(parts)], label) for label in source.labels.unique()]
+    rows = [(part.images.labels == label).nonzero()[:count, 0] for part, label in shown]
+    return Stream(
+        model,
+        source,
+        [Part("one class", part.images.take(own), True, True) for (part, _), own in zip(shown, rows, strict=True)],
+    )
+
+
 def as_pixels(x: Tensor) -> Tensor:
     return x.clamp(0, 255).round().byte()
 
@@ -217,6 +229,9 @@ WIDE = {
     "classes_108": partial(many_classes, None),
     "classes_5_of_108": partial(many_classes, 5),
     "filmed": partial(filmed, ("test", "corrupted/fog", "corrupted/pixelate", "corrupted/jpeg_compression")),
+    "corrupted_one_class": partial(one_class, FIRST["corrupted_shuffled"], 200),
+    "pacs_one_class": partial(one_class, pacs, 120),
+    "cartoon_one_class": partial(one_class, partial(probed, "pacs", "cartoon", "resnet18"), 100),
 }
 # Chosen before the method was designed, and not run until it was finished.
 SET_ASIDE = {

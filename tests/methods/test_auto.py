@@ -197,6 +197,14 @@ def test_the_audit_takes_no_bias_towards_one_class_for_help():
     assert not verdict(model, inputs, lambda logits: logits + torch.tensor([9.0, 0, 0, 0]))
 
 
+@pytest.mark.filterwarnings("ignore::driftwise.DriftwiseWarning")
+def test_the_audit_frees_a_model_that_is_sure_of_one_class():
+    model, inputs = nn.Linear(4, 4).requires_grad_(False), torch.randn(200, 4, generator=torch.manual_seed(0))
+    model.weight.copy_(torch.eye(4)), model.bias.copy_(torch.tensor([4.0, 0, 0, 0]))
+    # The correction's margins are no larger than the frozen model's.
+    assert verdict(model, inputs, lambda logits: 4 * (logits - model.bias))
+
+
 def test_with_two_classes_no_correction_is_followed_without_source_data():
     model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).requires_grad_(False).eval()
     with pytest.warns(driftwise.DriftwiseWarning, match="two classes"):
@@ -225,6 +233,18 @@ def test_class_means_follow_a_shift_of_the_features_and_keep_still_without_one()
     assert accuracy(moved, shifted, labels[300:]) > frozen + 5
     with pytest.warns(driftwise.DriftwiseWarning, match=r"keeps \d+% of that change"):
         assert accuracy(moved.export(), shifted, labels[300:]) > frozen + 5
+
+
+def test_class_means_keep_still_where_one_class_fills_the_stream():
+    draws = torch.Generator().manual_seed(0)
+    means, labels = torch.randn(5, 32, generator=draws), torch.arange(300) % 5
+    source, shown = (means[own] + torch.randn(300, 32, generator=draws) for own in (labels, 0 * labels))
+    head = nn.Linear(32, 5).requires_grad_(False)
+    head.weight.copy_(means), head.bias.copy_(-means.square().sum(1) / 2)
+    adapter = driftwise.adapt(nn.Sequential(head), source=(source, labels), label_memory=False)
+    shown = shown + torch.randn(32, generator=draws) / 2 + means[0]
+    torch.testing.assert_close(answers(adapter, shown), head(shown), atol=1e-4, rtol=0)
+    assert adapter.class_means.totals[2] > 0.1 * adapter.class_means.totals[3], "The means should have had a gain."
 
 
 def trembling(image, count, seed=0):

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from driftwise.core.health.source_features import SourceFeatures
 from driftwise.core.model.probing import Shapes
 from driftwise.core.state import Stored
-from driftwise.methods.auto.constants import CONSTANTS, constants_for
+from driftwise.methods.auto.constants import CONSTANTS, Bar, constants_for
 from driftwise.methods.auto.window import Sample
 from driftwise.tasks import Task
 
@@ -32,8 +32,8 @@ class Audit(nn.Module):
     """Keeps each correction's mean lead over the frozen model on the same images, in three scores.
 
     The first is the vote of the nearest source features or, without any, the relative margin. The second is the
-    plain margin. The third is the information that an image gives about its answer, since a mere
-    bias towards one class makes answers clearer too. It favours a mix of classes, so it never suffices.
+    plain margin. Neither depends on the mix of classes, but a model that has collapsed into one class does well in
+    both. The third, the information that an image gives about its answer, exposes that.
     """
 
     stored = Stored("source", "sample", "lead", "squared_lead", "usual", "moved", "choice")
@@ -110,23 +110,32 @@ class Audit(nn.Module):
     def _is_followed(self) -> Tensor:
         return torch.arange(len(Candidate), device=self.choice.device) == self.choice
 
+    def _merit(self) -> Tensor:
+        """For each candidate, its leads in standard deviations of one image's, as one number."""
+        # The spread is about zero and not about the mean, so that a few images that happen to agree prove nothing.
+        first, margin, information = (self.lead / (self.squared_lead + _ROUNDING**2).sqrt()).unbind(1)
+        if_mixed = _weighted(first, margin, information) - CONSTANTS.least_stake / (self.moved + 1e-6)
+        # Where one class fills the stream, a correction that helps lowers the information.
+        in_any_mix = first.minimum(margin) + self._bar().lost_information * information.clamp(max=0.0)
+        return if_mixed.maximum(in_any_mix)
+
+    def _bar(self) -> Bar:
+        return self.constants.bar_with_vote if self.source.size else self.constants.bar_without_vote
+
     def _surplus(self) -> Tensor:
         """For each candidate, the standard errors by which it leads more than it has to."""
-        # The spread is about zero and not about the mean, so that a few images that happen to agree prove nothing.
-        effects = self.lead / (self.squared_lead + _ROUNDING**2).sqrt()
-        images = (self.sample.chance + 1e-12).rsqrt()
-        first, second, third = (effects * images).unbind(1)
-        if self.source.size:
-            # A frozen model that has collapsed into one class gets good votes, so a plain lead in information adds.
-            reach = CONSTANTS.information_reach
-            first = first + (third - reach).clamp(0.0, reach)
-            return first.minimum(second) + third.clamp(-reach, 0.0) - CONSTANTS.vote_lead
-        if self.needs_vote:
-            return torch.full_like(first, -torch.inf)
-        surplus = (first.minimum(third) - CONSTANTS.margin_lead).minimum(second + CONSTANTS.margin_veto)
-        return torch.where(effects[:, 0] > CONSTANTS.least_effect, surplus, surplus.clamp(max=-CONSTANTS.hysteresis))
+        if self.needs_vote and not self.source.size:
+            return torch.full_like(self.moved, -torch.inf)
+        return (self._merit() - self._bar().merit) * (self.sample.chance + 1e-12).rsqrt() - self._bar().errors
 
     def _best(self, rate: Tensor) -> Tensor:
         """The candidate with the largest lead among those that pass, or else the frozen model."""
-        passes = self._surplus() + CONSTANTS.hysteresis * (1 - rate) * self._is_followed() > 0
-        return F.pad(torch.where(passes, self.lead[:, 0], -2.0)[1:], (1, 0), value=-1.0).argmax()
+        passes = self._surplus() + self._bar().errors * (1 - rate) * self._is_followed() > 0
+        # On one scale for all candidates, so that a large correction ranks above a slight one that is as sure.
+        leads = _weighted(*(self.lead / (self.squared_lead.amax(0) + _ROUNDING**2).sqrt()).unbind(1))
+        return F.pad(torch.where(passes, leads, -3.0)[1:], (1, 0), value=-2.0).argmax()
+
+
+def _weighted(first: Tensor, margin: Tensor, information: Tensor) -> Tensor:
+    """The weights are those of a regression of the true gain on the three leads."""
+    return (first + margin + 2 * information) / 4

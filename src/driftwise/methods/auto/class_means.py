@@ -59,10 +59,14 @@ class ClassMeans(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """The discriminant's share in the answer: 0 unless the moved means have foretold new images better."""
+        """The discriminant's share in the answer.
+
+        It is 0 unless the moved means have foretold new images better, and the stream holds many of the classes.
+        """
         gain = (self.totals[2] - CONSTANTS.class_lead * self.squared_gain.sqrt()) / (self.totals[3] + 1e-6)
-        least, full = CONSTANTS.least_class_gain, CONSTANTS.full_class_gain
-        return CONSTANTS.class_weight * ((gain - least) / (full - least)).clamp(0, 1)
+        effective_classes = self.counts.sum().square() / (self.counts.square().sum() + 1e-12)
+        coverage = (effective_classes - 1) / max(len(self.classes) - 1, 1)
+        return CONSTANTS.class_weight * _ramp(gain, *CONSTANTS.class_gain) * _ramp(coverage, *CONSTANTS.class_coverage)
 
     def _slow_means(self) -> Tensor:
         """The source's, plus a shift that all classes share, plus each one's own."""
@@ -118,6 +122,10 @@ class ClassMeans(nn.Module):
         )
         head.weight[self.classes] += change[:, :-1].to(head.weight)
         head.bias[self.classes] += change[:, -1].to(head.bias)
+
+
+def _ramp(x: Tensor, start: float, end: float) -> Tensor:
+    return ((x - start) / (end - start)).clamp(0.0, 1.0)
 
 
 def _squared_distances(points: Tensor, means: Tensor) -> Tensor:

@@ -4,6 +4,18 @@ from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
+class Bar:
+    """What a correction has to show in the audit."""
+
+    merit: float
+    """In standard deviations, since on a long stream any trifle is significant."""
+    errors: float
+    """Standard errors on top of that. The one that is followed is spared them, so that the verdict does not flicker."""
+    lost_information: float
+    """How much such a loss counts against the other two scores. It may mean a bias, or just a run of one class."""
+
+
+@dataclass(frozen=True)
 class Constants:
     """The numbers in brackets are those of the equations in docs/auto.md."""
 
@@ -87,17 +99,11 @@ class Constants:
     """Source images that vote on an answer."""
     images_a_class: int = 3
     """With fewer source images than this for each class, neither a vote nor a class mean says anything."""
-    vote_lead: float = 1.0
-    """Standard errors by which a correction must lead, both in the vote and in the margin."""
-    information_reach: float = 2.0
-    """The most standard errors by which the mutual information moves that bar. In a run of one class it misleads."""
-    margin_lead: float = 1.5
-    margin_veto: float = 1.0
-    """Without a vote: the same for the relative margin, which proves less, and how far the plain one may trail."""
-    least_effect: float = 0.1
-    """Without a vote, the least lead in standard deviations, since on a long stream any trifle is significant."""
-    hysteresis: float = 1.0
-    """Standard errors by which the bar drops while a correction is followed, so that the verdict does not flicker."""
+    least_stake: float = 0.01
+    """The merit times the share of probability moved. A slight correction can shift every score and no answer."""
+    bar_with_vote: Bar = Bar(merit=0.05, errors=0.5, lost_information=0.5)
+    bar_without_vote: Bar = Bar(merit=0.15, errors=0.75, lost_information=2.0)
+    """Margins alone prove less than a vote."""
     reversal: float = 3.0
     """Standard errors by which a losing batch must fall short of the running lead to void it."""
 
@@ -111,17 +117,18 @@ class Constants:
     """Images' worth by which a class mean is held to the source's."""
     shift_prior: float = 20.0
     """The same for the shift that all classes share."""
-    class_horizon: int = 150
+    class_horizon: int = 200
     shift_horizon: int = 50
     """Images after which the class means, and the latest shift that they share, have mostly forgotten."""
     class_lead: float = 2.0
     """Standard errors that are taken off the means' gain, since a few images can show one by chance."""
-    class_weight: float = 0.8
+    class_weight: float = 0.9
     """The discriminant's largest share in the answer. The rest keeps what the head learnt from more data."""
-    least_class_gain: float = 0.02
-    full_class_gain: float = 0.08
+    class_gain: tuple[float, float] = (0.03, 0.1)
     """By how much the moved means must cut the squared distance to new images for any of that share, and for all.
     Unshifted streams stay below the first, and shifted ones that gain lie above the second."""
+    class_coverage: tuple[float, float] = (0.2, 0.75)
+    """The same for the share of the classes that occur. The mean of an absent class settles on the model's mistakes."""
 
     # Label memory (10).
     chains: tuple[tuple[float, float], ...] = ((0.3, 1), (0.6, 1), (0.85, 1), (0.96, 1), (0.99, 1), (0.9, 0.1))
@@ -161,6 +168,7 @@ DENSE = replace(
     longest_layer_pool=4,
     audited_images=8,
     longest_audit=24,
+    bar_without_vote=Bar(merit=0.15, errors=1.25, lost_information=0.0),
 )
 
 

@@ -216,7 +216,9 @@ class Auto(Adapter):
         is_followed = self.audit.choice == int(Candidate.ALL_LAYERS)
         wanted = torch.where(is_followed, self.constants.learnt_if_followed, self.constants.learnt_images)
         learn = self.learnt.is_due(count, wanted.to(x.dtype), self.window.length, kept)
-        due = torch.stack([(learn | audit) & (count > 0), audit & (audited > 0), foreign.any()])
+        if self.task.dense:  # It learns from so few frames that the audit would judge a stale correction.
+            learn = learn | audit
+        due = torch.stack([learn & (count > 0), audit & (audited > 0), foreign.any()])
         return coefficients, weights, foreign, familiar, kept, due
 
     @captured
