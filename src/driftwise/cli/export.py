@@ -72,6 +72,7 @@ def export(
             multilabel=multilabel,
         )
         started = predict._resume(classifier, how, state_file) if state_file else predict._create(classifier, how)
+        print("Tracing and checking auto's step. This takes a few minutes.", flush=True)
         exported = export_adaptive(classifier, started, target)
     else:
         adapter = load_adapter(state_file, classifier, method=method) if state_file else None

@@ -122,7 +122,11 @@ def serve(
             service = Service(folder.adapter(loaded, how), loaded, folder, limits, save_seconds, min_score)
             server = Server(service, model_name, token)
             with server.stopped_by_signals():
-                where = f"{url_of(listener)}, with {len(service.records):,} streams from {states}"
+                where = f"{url_of(listener)}, with {_streams(len(service.records))} from {states}"
                 print(f"Serving {service.adapter.name} at {where}. Ctrl-C stops it.", flush=True)
                 server.run([listener])
-    print(f"Stopped, with {len(service.records):,} streams saved in {states}.")
+    print(f"Stopped, with {_streams(len(service.records))} saved in {states}.")
+
+
+def _streams(count: int) -> str:
+    return f"{count:,} stream" + "s" * (count != 1)
