@@ -211,6 +211,12 @@ def test_with_two_classes_no_correction_is_followed_without_source_data():
         assert not verdict(model, torch.randn(200, 2, generator=torch.manual_seed(0)), lambda logits: 2 * logits)
 
 
+def test_with_two_classes_source_data_of_one_is_said_to_be_too_little():
+    model, inputs = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).eval(), torch.randn(20, 2)
+    with pytest.warns(driftwise.DriftwiseWarning, match="source images of both"):
+        driftwise.adapt(model, source=(inputs, torch.zeros(20, dtype=torch.long)))(inputs)
+
+
 @pytest.mark.filterwarnings("ignore::driftwise.DriftwiseWarning")
 def test_the_audit_takes_no_mask_of_one_class_for_help():
     model = nn.Conv2d(3, 3, 1, bias=False).requires_grad_(False)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from driftwise.core.health.corrupted_copies import CORRUPTIONS, corrupted
-from driftwise.core.health.source_features import SourceFeatures
+from driftwise.core.health.source_features import SourceFeatures, can_vote
 from driftwise.core.input.source import Source
 from driftwise.core.learning.random import Random
 from driftwise.core.model.features import logits_and_features
@@ -21,8 +21,6 @@ from driftwise.core.state import Constant, Stored
 
 _BATCH = 16
 _FEWEST_COPIES, _COPIES_AN_IMAGE = 160, 2
-# With fewer source images than this for each class, their vote says nothing.
-_IMAGES_A_CLASS = 3
 # These three were set on the development streams of benchmarks/assess.py.
 _VOTE_SHARE = 0.3
 _SOFTNESS = 0.15
@@ -119,7 +117,7 @@ class AccuracyEstimator(Constant):
             self.source.fill(originals.features, originals.labels)
         logits, features, _ = copies.answers
         parts = self._parts(logits, features, logits.argmax(1), copies.originals)
-        has_vote = 1 < len(originals.labels.unique()) <= self.source.size / _IMAGES_A_CLASS
+        has_vote = can_vote(self.source.labels)
         shares = parts.new_tensor([1 - _VOTE_SHARE, _VOTE_SHARE * has_vote])
         self.weights.copy_(shares / (parts.std(0) + 1e-9))
         scores, accuracy = parts @ self.weights.to(parts), copies.answers.right.float().mean()

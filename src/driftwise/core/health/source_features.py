@@ -7,6 +7,13 @@ from torch.nn import functional as F
 from driftwise.core.model.probing import Shapes
 from driftwise.core.state import Stored
 
+IMAGES_A_CLASS = 3
+"""With fewer source images than this for each class, neither a vote nor a class mean says anything."""
+
+
+def can_vote(labels: Tensor) -> bool:
+    return labels.ndim == 1 and 1 < len(labels.unique()) <= len(labels) / IMAGES_A_CLASS
+
 
 class SourceFeatures(nn.Module):
     """Unit vectors about the source's mean. It is empty until `fill`, and keeps no image."""

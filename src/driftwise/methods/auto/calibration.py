@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from driftwise.core.health.source_features import IMAGES_A_CLASS, can_vote
 from driftwise.core.input.source import Source
 from driftwise.core.model.normalization import Call
 from driftwise.methods.auto.alignment import (
@@ -16,7 +17,7 @@ from driftwise.methods.auto.alignment import (
     image_moments,
     merged,
 )
-from driftwise.methods.auto.constants import CONSTANTS, constants_for
+from driftwise.methods.auto.constants import constants_for
 from driftwise.methods.auto.novelty import layout
 from driftwise.methods.auto.source_groups import Groups
 
@@ -60,9 +61,14 @@ def learn_source(auto: "Auto", source: Source) -> None:
         auto.filter.calibrate(colours, powers, members)
     if auto.memory:
         auto.memory.calibrate(logits)
-    if labels.ndim == 1 and 1 < len(labels.unique()) <= len(labels) / CONSTANTS.images_a_class:
+    if can_vote(labels):
         auto.audit.source.fill(features, labels)
         auto.class_means.calibrate(features, labels)
+    elif auto.audit.needs_vote:
+        auto.warn_idle(
+            "with two classes, a correction is judged by source images of both, so only runs of one class can help",
+            f"Pass at least {IMAGES_A_CLASS} of each as source=.",
+        )
 
 
 def _guess(auto: "Auto", source: Source, rows: Tensor) -> Tensor:

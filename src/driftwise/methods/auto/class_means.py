@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from driftwise.core.health.source_features import IMAGES_A_CLASS
 from driftwise.core.model.probing import Shapes
 from driftwise.core.state import Stored
 from driftwise.methods.auto.constants import CONSTANTS
@@ -39,7 +40,7 @@ class ClassMeans(nn.Module):
     def calibrate(self, features: Tensor, labels: Tensor) -> None:
         counts = labels.bincount()
         commonest = counts.argsort(descending=True, stable=True)[: CONSTANTS.most_classes]
-        classes = commonest[counts[commonest] >= CONSTANTS.images_a_class].sort().values
+        classes = commonest[counts[commonest] >= IMAGES_A_CLASS].sort().values
         if len(classes) < 2:
             return
         members = labels[:, None] == classes

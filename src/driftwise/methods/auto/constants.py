@@ -97,8 +97,6 @@ class Constants:
     # The audit (6, 7).
     neighbours: int = 10
     """Source images that vote on an answer."""
-    images_a_class: int = 3
-    """With fewer source images than this for each class, neither a vote nor a class mean says anything."""
     least_stake: float = 0.01
     """The merit times the share of probability moved. A slight correction can shift every score and no answer."""
     bar_with_vote: Bar = Bar(merit=0.05, errors=0.5, lost_information=0.5)
