@@ -18,6 +18,14 @@ from driftwise.models import load_model
 
 PROBE_SIZE = 98
 NORMALIZATION = (IMAGENET_MEAN, IMAGENET_STD)
+TIMM_NAMES = {
+    "resnet18": "resnet18.a1_in1k",
+    "resnet50": "resnet50.a1_in1k",
+    "mobilenet": "mobilenetv3_large_100.ra_in1k",
+    "efficientnet": "efficientnet_b0.ra_in1k",
+    "convnext": "convnext_tiny.fb_in1k",
+    "vit": "vit_tiny_patch16_224.augreg_in21k_ft_in1k",
+}
 
 
 class Images(NamedTuple):
@@ -96,7 +104,8 @@ class Dino(nn.Module):
 
 @cache
 def backbone(name: str) -> nn.Module:
-    model = Dino() if name == "dino" else timm.create_model(f"{name}.a1_in1k", pretrained=True, num_classes=0)
+    sized = {"img_size": PROBE_SIZE} if name == "vit" else {}
+    model = Dino() if name == "dino" else timm.create_model(TIMM_NAMES[name], pretrained=True, num_classes=0, **sized)
     return model.eval().requires_grad_(False)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from gauntlet_models import PROBE_SIZE, Images, cifar, images, joined, probe, seeded, trained
+from gauntlet_models import PROBE_SIZE, TIMM_NAMES, Images, cifar, images, joined, probe, seeded, trained
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -158,12 +158,12 @@ def pacs(root: Path, seed: int) -> Stream:
     return Stream(trained(root, "pacs"), images(root, "pacs", "photo", 96).take(learnt), others)
 
 
-def imagenet(corruptions: tuple[str, ...], root: Path, seed: int) -> Stream:
+def imagenet(backbone: str, corruptions: tuple[str, ...], root: Path, seed: int) -> Stream:
     """A thousand classes, and 200 source images."""
     shown = {name: images(root, "photos/labels.csv", None, 128, name) for name in corruptions}
     parts = [Part(name, each.take(slice(200, None)).shuffled(seed)) for name, each in shown.items()]
     source = images(root, "photos/labels.csv", None, 128).take(slice(200))
-    return Stream(trained(root, "timm:resnet18.a1_in1k"), source, parts)
+    return Stream(trained(root, f"timm:{TIMM_NAMES[backbone]}"), source, parts)
 
 
 # Probes: a new head on a frozen backbone.
@@ -232,9 +232,6 @@ WIDE = {
     "corrupted_one_class": partial(one_class, FIRST["corrupted_shuffled"], 200),
     "pacs_one_class": partial(one_class, pacs, 120),
     "cartoon_one_class": partial(one_class, partial(probed, "pacs", "cartoon", "resnet18"), 100),
-}
-# Chosen before the method was designed, and not run until it was finished.
-SET_ASIDE = {
     "office_caltech": partial(probed, "office", "caltech", "resnet18"),
     "office_caltech_3_classes": partial(probed, "office", "caltech", "resnet18", order=few_classes),
     "office_dslr_resnet50": partial(probed, "office", "dslr", "resnet50"),
@@ -243,9 +240,22 @@ SET_ASIDE = {
     "pacs_sketch_35_sources": partial(probed, "pacs", "sketch", "resnet18", sources=35),
     "solar_poly_dino": partial(probed, "solar", "poly", "dino"),
     "solar_unshifted": partial(probed, "solar", "poly", "resnet18", unshifted=True),
-    "imagenet": partial(imagenet, ("gaussian_noise:3", "jpeg_compression", "clean")),
+    "imagenet": partial(imagenet, "resnet18", ("gaussian_noise:3", "jpeg_compression", "clean")),
     "camera_faults": partial(camera_faults, None),
     "camera_faults_in_runs": partial(camera_faults, in_runs),
     "corruptions_mixed": mixed,
+}
+# Backbones that had no part in the design of `auto` or of `assess`. Do not tune on these.
+SET_ASIDE = {
+    "office_webcam_mobilenet": partial(probed, "office", "webcam", "mobilenet"),
+    "office_amazon_vit": partial(probed, "office", "amazon", "vit"),
+    "office_dslr_efficientnet_3_classes": partial(probed, "office", "dslr", "efficientnet", order=few_classes),
+    "pacs_art_efficientnet": partial(probed, "pacs", "art_painting", "efficientnet"),
+    "pacs_cartoon_convnext": partial(probed, "pacs", "cartoon", "convnext"),
+    "pacs_photo_vit_in_runs": partial(probed, "pacs", "photo", "vit", order=in_runs),
+    "pacs_sketch_mobilenet_unshifted": partial(probed, "pacs", "sketch", "mobilenet", unshifted=True),
+    "solar_mono_efficientnet": partial(probed, "solar", "mono", "efficientnet"),
+    "solar_poly_mobilenet": partial(probed, "solar", "poly", "mobilenet"),
+    "imagenet_mobilenet": partial(imagenet, "mobilenet", ("contrast:3", "defocus_blur:2", "clean")),
 }
 STREAMS: dict[str, Callable[[Path, int], Stream]] = FIRST | WIDE | SET_ASIDE
