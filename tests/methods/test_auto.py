@@ -205,6 +205,23 @@ def test_the_audit_frees_a_model_that_is_sure_of_one_class():
     assert verdict(model, inputs, lambda logits: 4 * (logits - model.bias))
 
 
+@pytest.mark.parametrize(("away", "followed"), [(-2.0, True), (2.5, False)])
+def test_a_push_towards_one_class_is_followed_only_if_the_features_come_nearer_to_the_source(away, followed):
+    draws, labels = torch.Generator().manual_seed(0), torch.arange(300) % 2
+    source, field = torch.randn(2, 300, 8, generator=draws)
+    source[:, 0] += 2 * labels - 1
+    source[:, -1], field[:, -1] = 0, 2
+    head = nn.Linear(8, 2, bias=False).requires_grad_(False)
+    head.weight.zero_()[:, 0] = torch.tensor([-0.3, 0.3])
+    adapter = driftwise.adapt(nn.Sequential(head).eval(), source=(source, labels))
+    for features in field.split(10):
+        pushed = features + torch.tensor([2.5, *[0] * 6, away])
+        outputs = [(head(features), features), *[(head(pushed), pushed)] * 3]
+        adapter.audit.observe(adapter.task, outputs, torch.tensor(10.0), torch.ones(10, dtype=torch.bool))
+    assert adapter.audit.lead[-1, :2].min() > 0 > adapter.audit.lead[-1, 2]
+    assert bool(adapter.audit.choice) == followed
+
+
 def test_with_two_classes_no_correction_is_followed_without_source_data():
     model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).requires_grad_(False).eval()
     with pytest.warns(driftwise.DriftwiseWarning, match="two classes"):

@@ -32,7 +32,7 @@ def _to_format_2(header: Header, groups: Groups) -> None:
                 "monitor.estimator.source.centre": torch.zeros(0),
                 "monitor.estimator.source.directions": torch.zeros(0, 0),
                 "monitor.estimator.source.labels": torch.zeros(0).long(),
-                "monitor.estimator.weights": torch.zeros(2),
+                "monitor.estimator.weights": torch.zeros(3),
                 "monitor.estimator.threshold": torch.zeros(()),
                 "monitor.estimator.softness": torch.zeros(()),
             }
@@ -73,7 +73,7 @@ def _add_audit(state: State) -> None:
     """The whole correction was in use, so it starts with a clear lead. There are no source features to vote with."""
     length, chance = state["window.length"], state["window.chance"]
     zeros = length.new_zeros
-    lead = zeros(4, 3)
+    lead = zeros(4, 4)
     lead[3] = 1
     state |= {
         "blackout.has_seen_pictures": zeros(()),

@@ -29,11 +29,12 @@ class Candidate(IntEnum):
 
 
 class Audit(nn.Module):
-    """Keeps each correction's mean lead over the frozen model on the same images, in three scores.
+    """Keeps each correction's mean lead over the frozen model on the same images, in four scores.
 
     The first is the vote of the nearest source features or, without any, the relative margin. The second is the
     plain margin. Neither depends on the mix of classes, but a model that has collapsed into one class does well in
-    both. The third, the information that an image gives about its answer, exposes that.
+    both. The information that an image gives about its answer exposes that. It also falls under a correction that
+    helps a stream of one class, so the features' likeness to the source's tells the two apart.
     """
 
     stored = Stored("source", "sample", "lead", "squared_lead", "usual", "moved", "choice")
@@ -44,8 +45,8 @@ class Audit(nn.Module):
         # Two logits have one gap and no spread to hold it against, so a correction can win just by distorting it.
         self.needs_vote = size == (2,) and not dense
         self.source, self.sample = SourceFeatures(shapes), Sample(shapes, self.constants.longest_audit)
-        self.lead = nn.Buffer(shapes.zeros(len(Candidate), 3))
-        self.squared_lead = nn.Buffer(shapes.zeros(len(Candidate), 3))
+        self.lead = nn.Buffer(shapes.zeros(len(Candidate), 4))
+        self.squared_lead = nn.Buffer(shapes.zeros(len(Candidate), 4))
         # Each candidate's mean probabilities.
         self.usual = nn.Buffer(shapes.zeros(len(Candidate), math.prod(size)))
         # The share of probability that each candidate moves away from the frozen model's answers.
@@ -69,14 +70,14 @@ class Audit(nn.Module):
             leads = torch.cat([leads[:1], leads[1:] - task.trivial_lead])
         count, shares = count.clamp(min=1), used / used.sum().to(leads.dtype)
         moved = torch.stack([task.disagreement(logits, outputs[0][0]) for logits, _ in outputs]).nan_to_num(1.0)
-        self._void_if_reversed(shares @ leads, count, task.trivial_lead)
+        self._void_if_reversed(shares @ leads[..., :2], count, task.trivial_lead)
 
         rate = self.sample.add(count)
-        third = leads[..., 0]
+        information = leads[..., 0]
         if not self.dense:
-            information = self._information(torch.stack([logits for logits, _ in outputs]), shares, rate)
-            third = information - information[0]
-        leads = torch.cat([leads, third[..., None]], 2)
+            each = self._information(torch.stack([logits for logits, _ in outputs]), shares, rate)
+            information = each - each[0]
+        leads = torch.cat([leads[..., :2], information[..., None], leads[..., 2:]], 2)
         self.lead.lerp_(shares @ leads, rate)
         self.squared_lead.lerp_(shares @ leads.square(), rate)
         self.moved.lerp_(moved @ shares, rate)
@@ -84,10 +85,11 @@ class Audit(nn.Module):
         return rate
 
     def _scores(self, task: Task, logits: Tensor, features: Tensor) -> Tensor:
-        """(images, 2), in which higher is better."""
+        """(images, 3): all but the information. Higher is better."""
         margin, relative = task.margins(logits)
-        first = self.source.vote(features, logits.argmax(1), CONSTANTS.neighbours) if self.source.size else relative
-        return torch.stack([first, margin], 1)
+        if not self.source.size:
+            return torch.stack([relative, margin, torch.zeros_like(margin)], 1)
+        return torch.stack([self.source.vote(features, logits.argmax(1)), margin, self.source.likeness(features)], 1)
 
     def _information(self, logits: Tensor, shares: Tensor, rate: Tensor) -> Tensor:
         """(candidates, images): the Kullback-Leibler divergence of each answer from the candidate's usual one."""
@@ -113,11 +115,13 @@ class Audit(nn.Module):
     def _merit(self) -> Tensor:
         """For each candidate, its leads in standard deviations of one image's, as one number."""
         # The spread is about zero and not about the mean, so that a few images that happen to agree prove nothing.
-        first, margin, information = (self.lead / (self.squared_lead + _ROUNDING**2).sqrt()).unbind(1)
+        first, margin, information, likeness = (self.lead / (self.squared_lead + _ROUNDING**2).sqrt()).unbind(1)
         if_mixed = _weighted(first, margin, information) - CONSTANTS.least_stake / (self.moved + 1e-6)
         # Where one class fills the stream, a correction that helps lowers the information.
         in_any_mix = first.minimum(margin) + self._bar().lost_information * information.clamp(max=0.0)
-        return if_mixed.maximum(in_any_mix)
+        merit = if_mixed.maximum(in_any_mix)
+        # What raises neither of these only pushes the images towards one class.
+        return merit.minimum(information.maximum(likeness)) if self.source.size else merit
 
     def _bar(self) -> Bar:
         return self.constants.bar_with_vote if self.source.size else self.constants.bar_without_vote
@@ -132,7 +136,7 @@ class Audit(nn.Module):
         """The candidate with the largest lead among those that pass, or else the frozen model."""
         passes = self._surplus() + self._bar().errors * (1 - rate) * self._is_followed() > 0
         # On one scale for all candidates, so that a large correction ranks above a slight one that is as sure.
-        leads = _weighted(*(self.lead / (self.squared_lead.amax(0) + _ROUNDING**2).sqrt()).unbind(1))
+        leads = _weighted(*(self.lead / (self.squared_lead.amax(0) + _ROUNDING**2).sqrt()).unbind(1)[:3])
         return F.pad(torch.where(passes, leads, -3.0)[1:], (1, 0), value=-2.0).argmax()
 
 

@@ -95,8 +95,6 @@ class Constants:
     """A camera on one still scene is audited every 50 frames."""
 
     # The audit (6, 7).
-    neighbours: int = 10
-    """Source images that vote on an answer."""
     least_stake: float = 0.01
     """The merit times the share of probability moved. A slight correction can shift every score and no answer."""
     bar_with_vote: Bar = Bar(merit=0.05, errors=0.5, lost_information=0.5)
