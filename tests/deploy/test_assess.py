@@ -184,6 +184,12 @@ def test_answers_that_the_scores_cannot_judge_do_not_count_as_losses():
     assert result.gain > 0 and result.verdict != "leave"
 
 
+def test_a_frozen_model_that_has_collapsed_into_one_class_does_not_win_by_its_scores():
+    spread = rows(differ=0.8, frozen=0.7, adapted=0.6)
+    assert judged(spread).gain < 0
+    assert judged(replace(spread, frozen_class=np.zeros(400))).verdict == "adapt"
+
+
 def test_repeats_of_a_picture_add_no_evidence():
     once, repeated = judged(rows()), judged(rows(count=4000, novelty=0.1))
     assert repeated.gain_interval == pytest.approx(once.gain_interval, abs=0.01)

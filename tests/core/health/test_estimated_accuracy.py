@@ -8,6 +8,7 @@ from torch import nn
 import driftwise
 from driftwise.core.health.corrupted_copies import CORRUPTIONS, corrupted
 from driftwise.core.health.estimate import AccuracyEstimator, Answers, Copies
+from driftwise.core.health.source_features import SourceFeatures
 from driftwise.core.learning.random import Random
 from driftwise.core.state import Scope
 
@@ -86,16 +87,25 @@ def test_a_multi_label_head_has_none():
     assert true_and_estimated(adapter, slice(3))[1] is None
 
 
-def test_the_threshold_gives_a_little_more_than_the_accuracy_on_the_copies_and_an_original_has_no_vote():
+@pytest.mark.parametrize("memorised", [False, True])
+def test_the_threshold_gives_the_accuracy_on_the_copies_or_less_if_no_other_source_image_bears_it_out(memorised):
     draws = torch.Generator().manual_seed(0)
     features, labels = torch.randn(300, 200, generator=draws), torch.arange(300) % 3
+    features[:, :3] += 0 if memorised else 9 * nn.functional.one_hot(labels)
     logits = torch.randn(300, 3, generator=draws) + nn.functional.one_hot(labels)
     known, estimator = Answers(logits, features, labels), AccuracyEstimator()
     scores = estimator.fit(known, Copies(known, torch.arange(300)), has_features=True)
     share = ((scores - estimator.threshold) / estimator.softness).sigmoid().mean()
-    assert 0 < share - known.right.float().mean() < 0.05
-    # Scored as if they came from the field, the same images find themselves among the source's.
-    assert estimator(logits, features, logits.argmax(1)).mean() > share + 0.03
+    assert share - known.right.float().mean() == pytest.approx(-0.18 if memorised else 0.02, abs=0.03)
+
+
+def test_a_copy_gets_no_vote_from_its_own_original():
+    draws = torch.Generator().manual_seed(0)
+    features, labels = torch.randn(300, 200, generator=draws), torch.arange(300) % 3
+    source = SourceFeatures()
+    source.fill(features, labels)
+    assert (source.elect(features) == labels).float().mean() > 0.9
+    assert (source.elect(features, without=torch.arange(300)) == labels).float().mean() < 0.45
 
 
 @pytest.mark.parametrize("shape", [(3, 12, 12), (1, 5, 9), (3, 2, 8, 8), (4, 30), (7,)])

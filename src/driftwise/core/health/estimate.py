@@ -21,11 +21,14 @@ from driftwise.core.state import Constant, Stored
 
 _BATCH = 16
 _FEWEST_COPIES, _COPIES_AN_IMAGE = 160, 2
-# These three were set on the development streams of benchmarks/assess.py.
-_VOTE_SHARE = 0.3
+# These were set on the development streams of benchmarks/assess.py.
+_SHARES = (0.5, 0.3, 0.2)
+"""Of the score's three parts, if all tell right answers from wrong ones equally well."""
+_MEMORISED = 0.6
+"""How much of the model's lead over the vote on the copies is put down to its having learnt their originals."""
 _SOFTNESS = 0.15
 """In standard deviations of the score. A soft threshold gives steadier shares over few images."""
-_LENIENCE = 0.1
+_LENIENCE = 0.05
 """The threshold is lowered by this many of them, since one that fits the copies underrates accuracy in the field."""
 
 
@@ -93,8 +96,8 @@ def answer_copies(
 class AccuracyEstimator(Constant):
     """Gives each answer a value from 0 to 1, whose mean over many images estimates the accuracy.
 
-    The score has two parts, and neither depends on the mix of classes: how far the answer's logit stands out, for the
-    features' distance from the source's mean, and the vote of the nearest source images.
+    The score has three parts, and none depends on the mix of classes: how far the answer's logit stands out, the same
+    for the features' distance from the source's mean, and the vote of the nearest source images.
     """
 
     stored = Stored("source", "weights", "threshold", "softness")
@@ -103,7 +106,7 @@ class AccuracyEstimator(Constant):
         super().__init__()
         self.source = SourceFeatures()
         """Empty for a model whose features cannot be read."""
-        self.weights = nn.Buffer(torch.zeros(2))
+        self.weights = nn.Buffer(torch.zeros(len(_SHARES)))
         self.threshold = nn.Buffer(torch.zeros(()))
         self.softness = nn.Buffer(torch.zeros(()))
 
@@ -115,12 +118,19 @@ class AccuracyEstimator(Constant):
         """Returns the copies' scores. Each is scored without its own original, as a field image would be."""
         if has_features and len(originals.labels) > 1:
             self.source.fill(originals.features, originals.labels)
-        logits, features, _ = copies.answers
+        logits, features, labels = copies.answers
         parts = self._parts(logits, features, logits.argmax(1), copies.originals)
-        has_vote = can_vote(self.source.labels)
-        shares = parts.new_tensor([1 - _VOTE_SHARE, _VOTE_SHARE * has_vote])
+        right = copies.answers.right.to(parts)
+        # A part counts as far as it tells right answers from wrong ones. In some models a logit grows with any damage.
+        correlations = torch.cat([parts, right[:, None]], 1).T.corrcoef()[-1, :-1].nan_to_num(1.0)
+        shares, accuracy = parts.new_tensor(_SHARES) * correlations.clamp(min=0.01), right.mean()
+        if can_vote(self.source.labels):
+            by_vote = (self.source.elect(features, without=copies.originals) == labels).float().mean()
+            accuracy = accuracy.lerp(by_vote.minimum(accuracy), _MEMORISED)
+        else:
+            shares[-1] = 0
         self.weights.copy_(shares / (parts.std(0) + 1e-9))
-        scores, accuracy = parts @ self.weights.to(parts), copies.answers.right.float().mean()
+        scores = parts @ self.weights.to(parts)
         self.softness.copy_(_SOFTNESS * scores.std() + 1e-6)
         low, high = scores.min() - 5 * self.softness, scores.max() + 5 * self.softness
         for _ in range(20):
@@ -132,14 +142,14 @@ class AccuracyEstimator(Constant):
 
     def forward(self, logits: Tensor, features: Tensor, answers: Tensor, context: Tensor | float = 0.0) -> Tensor:
         # The vote sees one image alone, so the logits carry its share of the context too.
-        scores = self._parts(logits + context / (1 - _VOTE_SHARE), features, answers) @ self.weights.to(logits)
+        scores = self._parts(logits + context / (1 - _SHARES[-1]), features, answers) @ self.weights.to(logits)
         return ((scores - self.threshold) / self.softness).sigmoid()
 
     def _parts(self, logits: Tensor, features: Tensor, answers: Tensor, originals: Tensor | None = None) -> Tensor:
         # A model may rule a class out with a logit of minus infinity.
         height = logits.gather(1, answers[:, None])[:, 0] - logits.where(logits.isfinite(), torch.nan).nanmean(1)
-        vote = torch.zeros_like(height)
+        relative, vote = height, torch.zeros_like(height)
         if self.source.size:
-            height = height / (features - self.source.centre).norm(dim=1)
+            relative = height / (features - self.source.centre).norm(dim=1)
             vote = self.source.vote(features, answers, without=originals)
-        return torch.stack([height, vote], 1).nan_to_num(0.0, 0.0, 0.0)
+        return torch.stack([height, relative, vote], 1).nan_to_num(0.0, 0.0, 0.0)

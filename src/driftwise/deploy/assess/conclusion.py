@@ -23,11 +23,14 @@ _ONE_ANSWER_FROM = 0.75
 _MOST_POINTS, _MOST_FOLDERS = 60, 200
 
 # These were set on the development streams of benchmarks/assess.py.
-_STEEPNESS = 3.0
+_STEEPNESS = 1.9
 """How fast the disagreements go to the model that leads, as its lead grows."""
-_REVISION_GAIN = 0.35
-"""The net share of revised answers that are gains. The scores rest on the source, and so cannot judge them."""
-_SHARE_ERROR = 0.17
+_COLLAPSE_LEAD = 0.6
+"""Added to the lead for each point by which the frozen model's answers are more alike than the adapted one's."""
+_REVISION_GAIN, _FEW_REVISIONS = 0.5, 8.0
+"""The net share of revised answers that are gains if there are many, and the share of images at which it is half that.
+The scores rest on the source, and so cannot judge them."""
+_SHARE_ERROR = 0.13
 """The standard error of the net share of disagreements that are gains, however many there are."""
 _LARGEST_LEAD = 1.5
 """Accuracy cannot move by more than the disagreement, so a lead of this many times that is an artefact."""
@@ -138,11 +141,14 @@ def accuracies(rows: Rows) -> Accuracies:
     """
     frozen, adapted = _percent(rows.frozen), _percent(rows.adapted)
     lead, share = _judged(rows)
-    revised = _REVISION_GAIN * (_percent(rows.disagreement) - share)
+    revised = _percent(rows.disagreement) - share
+    gain = _REVISION_GAIN * revised**2 / (revised + _FEW_REVISIONS)
     if abs(lead) > _LARGEST_LEAD * share:
-        frozen, adapted, gain = frozen + lead / 2, adapted - lead / 2, revised
-    else:
-        gain = revised + (share * max(frozen, adapted) / 100 * math.tanh(_STEEPNESS * lead / share) if share else 0)
+        frozen, adapted = frozen + lead / 2, adapted - lead / 2
+    elif share:
+        # A model that has collapsed into a few classes gets high scores for its wrong answers.
+        lead += _COLLAPSE_LEAD * 100 * max(_chance_of_same(rows.frozen_class) - _chance_of_same(rows.adapted_class), 0)
+        gain += share * (adapted if lead > 0 else frozen) / 100 * math.tanh(_STEEPNESS * lead / share)
     best = frozen if gain < 0 else adapted
     return Accuracies(max(best - max(gain, 0), 0), max(best + min(gain, 0), 0))
 
@@ -150,6 +156,11 @@ def accuracies(rows: Rows) -> Accuracies:
 def _judged(rows: Rows) -> tuple[float, float]:
     """The adapted model's lead and the disagreement, in points, without the revised answers."""
     return _percent((rows.adapted - rows.frozen) * (1 - rows.revised)), _percent(rows.disagreement * (1 - rows.revised))
+
+
+def _chance_of_same(answers: NDArray[np.float32]) -> float:
+    """That two images, drawn at random, get the same answer."""
+    return float(np.square(np.unique(answers, return_counts=True)[1] / len(answers)).sum())
 
 
 def _by_margin(result: Assessment, rows: Rows, trusted: bool) -> Assessment:
@@ -174,7 +185,7 @@ def _doubts_of_data(rows: Rows, task: str) -> list[Doubt]:
     doubts = []
     if len(rows) < (fewest := _fewest_images(task)):
         doubts.append(Doubt(f"{len(rows)} images are too few to judge by. Give at least {fewest}.", forbids=True))
-    elif (distinct := float(rows.novelty.sum())) < fewest / 2:
+    elif (distinct := float(rows.novelty.sum())) < fewest / 4:
         reason = f"The images are so alike that they count as about {distinct:.0f}. Give some of more scenes."
         doubts.append(Doubt(reason, forbids=True))
     if (unfamiliar := _percent(rows.unfamiliar)) > 50:
@@ -184,7 +195,7 @@ def _doubts_of_data(rows: Rows, task: str) -> list[Doubt]:
         )
         doubts.append(Doubt(reason, widens=3, forbids=True))
     answers = rows.adapted_class
-    by_chance = np.square(np.unique(answers, return_counts=True)[1] / len(answers)).sum()
+    by_chance = _chance_of_same(answers)
     if len(rows) > 1 and (answers[1:] == answers[:-1]).mean() > (1 + by_chance) / 2 + 1 / math.sqrt(len(rows)):
         reason = (
             "The images come in runs of one class, which changes what adapting gains. If they have been sorted, and "
