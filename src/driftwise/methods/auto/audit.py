@@ -137,6 +137,8 @@ class Audit(nn.Module):
         passes = self._surplus() + self._bar().errors * (1 - rate) * self._is_followed() > 0
         # On one scale for all candidates, so that a large correction ranks above a slight one that is as sure.
         leads = _weighted(*(self.lead / (self.squared_lead.amax(0) + _ROUNDING**2).sqrt()).unbind(1)[:3])
+        # Of candidates that do the same, the simplest is followed, however the processor rounds.
+        leads = leads - _ROUNDING * torch.arange(len(Candidate), device=leads.device)
         return F.pad(torch.where(passes, leads, -3.0)[1:], (1, 0), value=-2.0).argmax()
 
 
