@@ -65,8 +65,9 @@ class ClassMeans(nn.Module):
         It is 0 unless the moved means have foretold new images better, and the stream holds many of the classes.
         """
         gain = (self.totals[2] - CONSTANTS.class_lead * self.squared_gain.sqrt()) / (self.totals[3] + 1e-6)
-        effective_classes = self.counts.sum().square() / (self.counts.square().sum() + 1e-12)
-        coverage = (effective_classes - 1) / max(len(self.classes) - 1, 1)
+        mix = self.counts / (self.counts.sum() + 1e-12)
+        perplexity = (-mix @ (mix + 1e-12).log()).exp()
+        coverage = (perplexity - 1) / max(len(self.classes) - 1, 1)
         return CONSTANTS.class_weight * _ramp(gain, *CONSTANTS.class_gain) * _ramp(coverage, *CONSTANTS.class_coverage)
 
     def _slow_means(self) -> Tensor:

@@ -123,7 +123,7 @@ class Constants:
     class_gain: tuple[float, float] = (0.03, 0.1)
     """By how much the moved means must cut the squared distance to new images for any of that share, and for all.
     Unshifted streams stay below the first, and shifted ones that gain lie above the second."""
-    class_coverage: tuple[float, float] = (0.2, 0.75)
+    class_coverage: tuple[float, float] = (0.5, 0.75)
     """The same for the share of the classes that occur. The mean of an absent class settles on the model's mistakes."""
 
     # Label memory (10).
