@@ -162,9 +162,9 @@ def test_the_interval_holds_in_every_population(total, drawn):
     assert 0.9 <= min(coverages) < 0.97
 
 
-def rows(count=400, differ=0.4, frozen=0.5, adapted=0.75, unfamiliar=0.0, novelty=1.0, revised=0.0):
+def rows(count=400, differ=0.4, frozen=0.5, adapted=0.75, unfamiliar=0.0, novelty=1.0, revised=0.0, less_alike=0.0):
     steps = np.arange(count)
-    columns = (steps < differ * count, frozen, adapted, unfamiliar, novelty, revised, steps % 5, steps % 5)
+    columns = (steps < differ * count, frozen, adapted, unfamiliar, novelty, revised, less_alike, steps % 5, steps % 5)
     return Rows(*(np.broadcast_to(column, count).astype(np.float32) for column in columns))
 
 
@@ -188,6 +188,11 @@ def test_a_frozen_model_that_has_collapsed_into_one_class_does_not_win_by_its_sc
     spread = rows(differ=0.8, frozen=0.7, adapted=0.6)
     assert judged(spread).gain < 0
     assert judged(replace(spread, frozen_class=np.zeros(400))).verdict == "adapt"
+
+
+def test_higher_scores_do_not_count_if_the_features_move_away_from_the_source():
+    assert judged(rows(less_alike=1)).verdict == "unsure"
+    assert judged(rows(adapted=0.25, less_alike=1)).verdict == "leave"
 
 
 def test_repeats_of_a_picture_add_no_evidence():

@@ -72,5 +72,11 @@ class Calibration:
         distances = self._distances(features)
         return ~((self._usual[0] <= distances) & (distances <= self._usual[1]))
 
+    def is_less_alike(self, adapted: Tensor, frozen: Tensor) -> Tensor:
+        """Whether each image's adapted features lie farther from the nearest source images, beyond rounding."""
+        if not (source := self.estimator.source).size:
+            return frozen.new_zeros(len(frozen), dtype=torch.bool)
+        return source.likeness(adapted) < source.likeness(frozen) - 1e-3
+
     def _distances(self, features: Tensor) -> Tensor:
         return ((features - self._mean) / self._spread).norm(dim=1)

@@ -52,6 +52,8 @@ class Rows:
     """From 1 down to 0 for a repeat of a recent image, which adds no evidence."""
     revised: NDArray[np.float32]
     """1 if the adapted answer is not the one that its scores favour, as when a class's mean has moved."""
+    less_alike: NDArray[np.float32]
+    """1 if adapting makes the features less like the source's."""
     frozen_class: NDArray[np.float32]
     adapted_class: NDArray[np.float32]
 
@@ -127,7 +129,7 @@ class Comparison:
         unfamiliar = self._is_noise(x) | torch.from_numpy(frames.blank[used]).to(x.device)
         grounds = self.adapter.grounds
         novelty = grounds.novelty if grounds else x.new_ones(len(x))
-        revised = torch.zeros_like(unfamiliar)
+        revised = less_alike = torch.zeros_like(unfamiliar)
         if calibration and grounds:
             revised = adapted.argmax(1) != (grounds.logits + grounds.context).argmax(1)
             frozen_answer = None
@@ -139,11 +141,12 @@ class Comparison:
             # An answer for a frame that shows nothing is a guess.
             scores = [values.masked_fill(unfamiliar, 1 / frozen.shape[1]) for values in scores]
             unfamiliar |= calibration.is_unfamiliar(grounds.features) & calibration.is_unfamiliar(features)
+            less_alike = calibration.is_less_alike(grounds.features, features)
         else:
             frozen = task.logits(frozen_answer := self.frozen(x)).to(x.dtype)
             scores = [task.margins(logits)[1].nan_to_num() for logits in (frozen, adapted)]
         classes = [logits.argmax(1) if logits.ndim == 2 else x.new_full((len(x),), -1) for logits in (frozen, adapted)]
-        parts = _disagreement(task, frozen, adapted), *scores, unfamiliar, novelty, revised, *classes
+        parts = _disagreement(task, frozen, adapted), *scores, unfamiliar, novelty, revised, less_alike, *classes
         columns = [part.float().tolist() for part in parts]
         for stored, values in zip(self._columns, columns, strict=True):
             stored.extend(values)

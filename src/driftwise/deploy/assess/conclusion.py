@@ -27,6 +27,9 @@ _STEEPNESS = 1.9
 """How fast the disagreements go to the model that leads, as its lead grows."""
 _COLLAPSE_LEAD = 0.6
 """Added to the lead for each point by which the frozen model's answers are more alike than the adapted one's."""
+_LESS_ALIKE = (65, 85)
+"""The percentages of images made less like the source, between which a lead stops counting. Such a correction can
+inflate every logit."""
 _REVISION_GAIN, _FEW_REVISIONS = 0.5, 8.0
 """The net share of revised answers that are gains if there are many, and the share of images at which it is half that.
 The scores rest on the source, and so cannot judge them."""
@@ -146,6 +149,7 @@ def accuracies(rows: Rows) -> Accuracies:
     if abs(lead) > _LARGEST_LEAD * share:
         frozen, adapted = frozen + lead / 2, adapted - lead / 2
     elif share:
+        lead = min(lead, lead * float(np.interp(_percent(rows.less_alike), _LESS_ALIKE, (1, 0))))
         # A model that has collapsed into a few classes gets high scores for its wrong answers.
         lead += _COLLAPSE_LEAD * 100 * max(_chance_of_same(rows.frozen_class) - _chance_of_same(rows.adapted_class), 0)
         gain += share * (adapted if lead > 0 else frozen) / 100 * math.tanh(_STEEPNESS * lead / share)
