@@ -134,7 +134,8 @@ class Audit(nn.Module):
 
     def _best(self, rate: Tensor) -> Tensor:
         """The candidate with the largest lead among those that pass, or else the frozen model."""
-        passes = self._surplus() + self._bar().errors * (1 - rate) * self._is_followed() > 0
+        bar = self._bar()
+        passes = self._surplus() + bar.spared * bar.errors * (1 - rate) * self._is_followed() > 0
         # On one scale for all candidates, so that a large correction ranks above a slight one that is as sure.
         leads = _weighted(*(self.lead / (self.squared_lead.amax(0) + _ROUNDING**2).sqrt()).unbind(1)[:3])
         # Of candidates that do the same, the simplest is followed, however the processor rounds.

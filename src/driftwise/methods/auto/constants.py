@@ -10,9 +10,11 @@ class Bar:
     merit: float
     """In standard deviations, since on a long stream any trifle is significant."""
     errors: float
-    """Standard errors on top of that. The one that is followed is spared them, so that the verdict does not flicker."""
+    """Standard errors on top of that."""
     lost_information: float
     """How much such a loss counts against the other two scores. It may mean a bias, or just a run of one class."""
+    spared: float = 1.0
+    """The share of `errors` that the followed one is spared, so that the verdict does not flicker."""
 
 
 @dataclass(frozen=True)
@@ -151,7 +153,7 @@ CONSTANTS = Constants()
 
 # One frame of a segmenter or detector holds many classes and many samples of each channel. So a few frames say enough,
 # even of one road, and less is allowed for chance and class. But much of what sets the frames apart from the source is
-# their content, so only a part is undone.
+# their content, so only a part is undone. The lead that a night leaves is large and fades slowly, so none is spared.
 DENSE = replace(
     CONSTANTS,
     source_images=100,
@@ -164,7 +166,7 @@ DENSE = replace(
     longest_layer_pool=4,
     audited_images=8,
     longest_audit=24,
-    bar_without_vote=Bar(merit=0.15, errors=1.25, lost_information=0.0),
+    bar_without_vote=Bar(merit=0.15, errors=1.25, lost_information=0.0, spared=0.0),
 )
 
 
