@@ -31,8 +31,18 @@ from driftwise.deploy.assess.result import Assessment
 
 GROUPS = {"first": FIRST, "wide": WIDE, "set_aside": SET_ASIDE}
 SIDES = ("frozen", "adapted")
-
-
+_ON_CIFAR = [name for name in FIRST if name not in ("camvid", "pacs")]
+REPORTED = {
+    "corrupted": ["corrupted_shuffled"],
+    "corrupted, in runs": ["corrupted_bursty"],
+    "clean": [name for name in FIRST if name.startswith("clean")],
+    "wide": [*WIDE],
+    "these four together": [*_ON_CIFAR, *WIDE],
+    "camvid and pacs": ["camvid", "pacs"],
+    "all but those set aside": [*FIRST, *WIDE],
+    "set aside": [*SET_ASIDE],
+    "segmenters and detectors": dense.STREAMS,
+}
 DENSE_IMAGES = 12
 
 
@@ -183,11 +193,8 @@ def main() -> None:
         for case in cases_of(options.folder, name):
             show_case(case)
             cases.append(case)
-    for name in ("corrupted_shuffled", "corrupted_bursty"):
-        show_summary(name, [case for case in cases if case.stream == name])
-    show_summary("clean streams", [case for case in cases if case.stream.startswith("clean")])
-    show_summary("wide gauntlet", [case for case in cases if case.stream in WIDE])
-    show_summary("all", cases)
+    for title, names in REPORTED.items():
+        show_summary(title, [case for case in cases if case.stream in names])
 
 
 if __name__ == "__main__":
