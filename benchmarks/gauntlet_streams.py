@@ -245,7 +245,7 @@ WIDE = {
     "camera_faults_in_runs": partial(camera_faults, in_runs),
     "corruptions_mixed": mixed,
 }
-# Backbones that had no part in the design of `auto` or of `assess`. Do not tune on these.
+# Other backbones. Do not tune on these. docs/auto.md and docs/assess.md each name one rule that rests on them.
 SET_ASIDE = {
     "office_webcam_mobilenet": partial(probed, "office", "webcam", "mobilenet"),
     "office_amazon_vit": partial(probed, "office", "amazon", "vit"),
