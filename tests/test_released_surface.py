@@ -1,4 +1,4 @@
-"""What commit 3db9170 released, as released_surface.json lists it. Add to that list, but never take from it.
+"""What 3db9170 and d26abe9 released, as released_surface*.json list it. Add a list, but never take from one.
 
 A signature is its parameters' names in order, with = after those that have a default.
 """
@@ -6,6 +6,7 @@ A signature is its parameters' names in order, with = after those that have a de
 import importlib
 import inspect
 import json
+from dataclasses import fields
 from functools import reduce
 from pathlib import Path
 
@@ -14,13 +15,20 @@ import pytest
 from driftwise.cli.app import app
 from driftwise.methods import METHODS
 
-RELEASED = json.loads(Path(__file__).with_name("released_surface.json").read_text(encoding="utf-8"))
+FIRST, SECOND = (
+    json.loads(Path(__file__).with_name(f"{name}.json").read_text(encoding="utf-8"))
+    for name in ("released_surface", "released_surface_2")
+)
+
+
+def find(place):
+    module, path = place.split(":")
+    return reduce(getattr, path.split("."), importlib.import_module(module))
 
 
 def test_every_name_takes_the_calls_that_it_took():
-    for place, released in RELEASED["names"].items():
-        module, path = place.split(":")
-        found = reduce(getattr, path.split("."), importlib.import_module(module))
+    for place, released in (*FIRST["names"].items(), *SECOND["names"].items()):
+        found = find(place)
         if released is None:
             continue
         now = [each for each in inspect.signature(found).parameters.values() if each.name != "self"]
@@ -33,15 +41,20 @@ def test_every_name_takes_the_calls_that_it_took():
         assert required <= set(named), place
 
 
-@pytest.mark.parametrize("command", RELEASED["flags"])
+@pytest.mark.parametrize("command", SECOND["flags"])
 def test_every_flag_is_still_there(command):
     arguments = app[command].assemble_argument_collection(default_parameter=app.default_parameter)
-    assert set(RELEASED["flags"][command].split()) <= {name for argument in arguments for name in argument.names}
+    assert set(SECOND["flags"][command].split()) <= {name for argument in arguments for name in argument.names}
 
 
 def test_every_method_has_its_presets():
-    assert all(set(names.split()) <= METHODS[method].presets.keys() for method, names in RELEASED["presets"].items())
+    assert all(set(names.split()) <= METHODS[method].presets.keys() for method, names in SECOND["presets"].items())
 
 
 def test_every_module_can_be_imported_where_it_was():
-    assert all(map(importlib.import_module, RELEASED["modules"]))
+    assert all(map(importlib.import_module, FIRST["modules"]))
+
+
+def test_every_record_has_its_fields():
+    for place, names in SECOND["fields"].items():
+        assert set(names.split()) <= {field.name for field in fields(find(place))}, place

@@ -1,4 +1,5 @@
-"""State files of format 1, as commit 3db9170 wrote them. They must go on loading, so never write them again.
+"""State files as 3db9170 (format 1) and d26abe9 (format 2) wrote them. They must go on loading, so never write them
+again.
 
 Each was saved after some batches of the tiny network's stream. Its `extra` holds the logits of batches 20 to 22 and,
 in some, the adapter's health and the logits of batch 20 after a reset. A name is the method's, then what sets it apart.
@@ -10,11 +11,13 @@ from pathlib import Path
 import pytest
 import released_methods
 import torch
-from tiny import layer_norm_net, stream_data, trained_net
+from tiny import layer_norm_net, source_data, stream_data, trained_net
 
 import driftwise
 
 FORMAT_1 = sorted((Path(__file__).parent / "states_format_1").glob("*.safetensors"))
+FORMAT_2 = Path(__file__).parent / "states_format_2"
+UNNAMED = FORMAT_1 + [path for path in sorted(FORMAT_2.iterdir()) if not path.stem.endswith(("-streams", "-yard"))]
 BATCHES = stream_data()[0][20:23]
 
 
@@ -23,21 +26,37 @@ def load(path, stem):
     return driftwise.load(path, model, method=getattr(released_methods, stem.split("-")[0], None))
 
 
+def expect_health(health, expected):
+    assert {name: asdict(health)[name] for name in expected} == pytest.approx(expected, abs=1e-4)
+
+
 def test_every_released_method_has_a_kept_state():
     assert len({path.stem.split("-")[0] for path in FORMAT_1 if path.stem[0].islower()}) == 17
 
 
-@pytest.mark.parametrize("path", FORMAT_1, ids=lambda path: path.stem)
-def test_a_format_1_state_goes_on_as_it_did(path, tmp_path):
+@pytest.mark.parametrize("path", UNNAMED, ids=lambda path: f"{path.stem}-{path.parent.name[-1]}")
+def test_a_state_goes_on_as_it_did(path, tmp_path):
     opened = load(path, path.stem)
     opened.save(tmp_path / "again")
     for adapter in (opened, load(tmp_path / "again", path.stem)):
         expected = adapter.extra
         if "health" in expected:
-            health = asdict(adapter.health)
-            assert {name: health[name] for name in expected["health"]} == pytest.approx(expected["health"], abs=1e-4)
+            expect_health(adapter.health, expected["health"])
         logits = torch.stack([adapter(batch) for batch in BATCHES])
         torch.testing.assert_close(logits, torch.tensor(expected["logits"]), atol=1e-3, rtol=0)
         if "after_reset" in expected:
             adapter.reset()
             torch.testing.assert_close(adapter(BATCHES[0]), torch.tensor(expected["after_reset"]), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("method", ["auto", "tent"])
+def test_named_streams_go_on_from_the_whole_file_and_from_their_own(method):
+    whole = driftwise.load(FORMAT_2 / f"{method}-streams.safetensors", trained_net())
+    made_anew = driftwise.adapt(trained_net(), method, guard=True, source=source_data() if method == "auto" else None)
+    assert made_anew.streams.load("yard", FORMAT_2 / f"{method}-yard.safetensors") == whole.extra
+    assert list(whole.streams) == ["yard", "gate"]
+    for adapter, name, number in ((whole, "yard", 20), (whole, "gate", 30), (made_anew, "yard", 20)):
+        if name == "yard":
+            expect_health(adapter.streams[name].health, whole.extra["health"])
+        logits = adapter(stream_data()[0][number], stream=name)
+        torch.testing.assert_close(logits, torch.tensor(whole.extra["logits"][name]), atol=1e-3, rtol=0)

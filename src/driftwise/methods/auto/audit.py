@@ -128,9 +128,11 @@ class Audit(nn.Module):
 
     def _surplus(self) -> Tensor:
         """For each candidate, the standard errors by which it leads more than it has to."""
+        surplus = (self._merit() - self._bar().merit) * (self.sample.chance + 1e-12).rsqrt() - self._bar().errors
         if self.needs_vote and not self.source.size:
-            return torch.full_like(self.moved, -torch.inf)
-        return (self._merit() - self._bar().merit) * (self.sample.chance + 1e-12).rsqrt() - self._bar().errors
+            # No correction is taken up. One that an earlier release followed stays, as long as it leads.
+            return surplus.where(self._is_followed() & (self.choice > 0), -torch.inf)
+        return surplus
 
     def _best(self, rate: Tensor) -> Tensor:
         """The candidate with the largest lead among those that pass, or else the frozen model."""
