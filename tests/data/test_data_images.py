@@ -118,6 +118,16 @@ def test_a_strip_is_refused_before_it_is_blown_up():
         Preprocessing(size=224)(Image.new("RGB", (1, 50_000)))
 
 
+@pytest.mark.parametrize("shape", [(4, 2000), (2001, 4)])
+def test_only_the_middle_of_a_strip_is_resized(shape, monkeypatch):
+    picture, sizes, resize = noise(*shape), [], Image.Image.resize
+    whole = np.asarray(picture.resize((8 * shape[1], 8 * shape[0]), Image.Resampling.BILINEAR))
+    top, left = (4 * side - 16 for side in shape)
+    monkeypatch.setattr(Image.Image, "resize", lambda own, size, how: sizes.append(size) or resize(own, size, how))
+    assert np.array_equal(Preprocessing(size=32).fit(picture), whole[top : top + 32, left : left + 32])
+    assert max(*sizes) < 1100
+
+
 @pytest.mark.parametrize("kept", [0, 10, 900])
 def test_a_damaged_image_is_named(tmp_path, kept):
     file = tmp_path / "cut.jpg"

@@ -17,6 +17,8 @@ from driftwise.tasks.placement import Placement
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 MAX_SIZE = 8192
+# A strip that is more times as long as it is wide is cut first: resizing all of it could take gigabytes.
+_LONGEST_STRIP = 32
 _MODES = ("center", "squash", "border", "within")
 _INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "box", "hamming", "lanczos")
 
@@ -116,6 +118,8 @@ class Preprocessing:
         scaled = self._scaled_size(self.size, height, width)
         if math.prod(scaled) > MAX_PIXELS:
             raise DriftwiseError(f"{width}×{height} pixels is too narrow a strip to resize. Crop it.")
+        if self.mode == "center" and (middle := self._middle(self.size, height, width)) != (height, width):
+            return self.fit(self._cropped(picture, (height, width), middle))
         if scaled != (height, width):
             picture = self._resized(picture, scaled)
         return picture if self.input_size in (None, scaled) else self._cropped(picture, scaled, self.size)
@@ -135,6 +139,12 @@ class Preprocessing:
         own = size_of(picture)
         scaled = own if self.size is None else self._scaled_size(self.size, *own)
         return Placement(own, self.input_size or scaled, scaled)
+
+    def _middle(self, size: tuple[int, int], height: int, width: int) -> tuple[int, int]:
+        target = self.resize or size
+        most = _LONGEST_STRIP * min(height, width) * math.ceil(max(target) / min(target))
+        # As much is cut from each end, so that the centre stays where it is.
+        return min(height, most + height % 2), min(width, most + width % 2)
 
     def _scaled_size(self, size: tuple[int, int], height: int, width: int) -> tuple[int, int]:
         high, wide = self.resize or (math.floor(side / self.crop_fraction) for side in size)
