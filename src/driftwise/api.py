@@ -9,7 +9,7 @@ from driftwise.core.adapter import Adapter, Augmentation
 from driftwise.core.model.cloning import unwrap
 from driftwise.core.model.probing import placement
 from driftwise.core.state.saving import resume
-from driftwise.core.state.storage import read_state, weights_by_digest
+from driftwise.core.state.storage import UnfitState, read_state, weights_by_digest
 from driftwise.errors import DriftwiseError
 from driftwise.methods import METHODS, resolve
 from driftwise.tasks.detection import ScoreReader
@@ -66,7 +66,7 @@ def load(
         raise DriftwiseError(f"{path} holds one stream. Make its adapter, and call adapter.streams.load(name, path).")
     kind = METHODS.get(saved["method"]) if method is None else resolve(method)
     if kind is None or kind.name != saved["method"]:
-        raise DriftwiseError(f"{path} was saved by the method '{saved['method']}'. Pass that one as method=.")
+        raise UnfitState(f"{path} was saved by the method '{saved['method']}'", "Pass that one as method=", "method")
     if saved["custom_augmentation"] and augmentation is None:
         raise DriftwiseError(f"{path} was saved with an augmentation of your own. Pass it again as augmentation=.")
     if saved["options"].get("scores") and scores is None:

@@ -32,7 +32,7 @@ from driftwise.core.model.normalization import BatchStatistics
 from driftwise.core.model.probing import Shapes, placement, probe
 from driftwise.core.model.weights import HALF_PRECISION, named_tensors, once_for_each_memory, shareable_copy
 from driftwise.core.named_streams import Streams
-from driftwise.core.state import Layout, Scope, State, Stored, saving, snapshot
+from driftwise.core.state import Layout, Scope, State, Stored, saving, snapshot, streams
 from driftwise.core.state.layout import Places
 from driftwise.core.state.storage import weights_by_digest
 from driftwise.core.state.streams import StreamStates
@@ -190,6 +190,7 @@ class Adapter(nn.Module):
         self._places: Places = {}
         self._initial: State = {}
         self._streams = StreamStates()
+        self._source_digest: str | None = None
         self.random = seed if isinstance(seed, Random) else Random(int(seed))
         with self._lock.on(device), own_draws(self.random.seed):
             self._model_digests = frozenset(weights_by_digest(unwrap(model)))
@@ -364,6 +365,7 @@ class Adapter(nn.Module):
         source.classes = self._accept(source.images(torch.tensor([0]))).classes
         source.task = self.task
         source.load(torch.tensor([0]))  # labels of the wrong form show now, whether or not the method uses them
+        self._source_digest = source.digest()
         if self.monitor is not None:
             self.monitor.learn_source(source)
         try:
@@ -405,4 +407,6 @@ class Adapter(nn.Module):
                 self.monitor.allocate(shapes, self.has_source)
             self.shapes = shapes
             self._start_from(self._layout.tensors(Scope.STREAM))
+            for name in self._streams:  # These came from the files of unused adapters, and lack the new tensors.
+                streams.start(self, name)
         return self.shapes

@@ -35,7 +35,7 @@ class NamedStream:
 
     def save(self, path: str | os.PathLike[str], extra: Mapping[str, Any] | None = None) -> None:
         """Write this stream alone, atomically, for `adapter.streams.load`. It holds nothing that streams share."""
-        saving.save_stream(self._adapter, self.name, path, extra or {})
+        saving.stream_writer(self._adapter, self.name, path, extra or {})()
 
     def export(self) -> nn.Module:
         """As `adapter.export()`, for this stream."""
@@ -81,7 +81,8 @@ class Streams(Mapping[str, NamedStream]):
     def load(self, name: str, path: str | os.PathLike[str]) -> dict[str, Any]:
         """Make the stream `name` go on from a file, and return the `extra` that was saved with it.
 
-        The file is from a stream's `save`, or from the `save` of an adapter with the same model, method and settings.
+        The file is from a stream's `save`, or from the `save` of an adapter with the same model, method, settings
+        and source data.
         """
         with self._adapter._exclusive():
             self._states.admit([name])

@@ -1,11 +1,9 @@
-import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from state_headers import edit_header
 from tiny import ORACLES, TinyNet, source_data, stream_data, trained_net
 
 import driftwise
@@ -61,13 +59,15 @@ def test_damage_other_files_and_other_models_are_refused(saved):
 
 
 def test_a_later_format_is_refused(saved):
-    with safe_open(saved, "pt") as file:
-        ((key, text),) = file.metadata().items()
-    save_file(
-        load_file(saved), later := saved.with_name("later"), {key: json.dumps(json.loads(text) | {"version": 99})}
-    )
+    edit_header(saved, lambda header: header.update(version=99))
     with pytest.raises(DriftwiseError, match="Upgrade driftwise"):
-        driftwise.load(later, trained_net())
+        driftwise.load(saved, trained_net())
+
+
+def test_damage_to_the_description_is_not_taken_for_another_model(saved):
+    edit_header(saved, lambda header: header["model"].pop())
+    with pytest.raises(DriftwiseError, match="damaged"):
+        driftwise.load(saved, trained_net())
 
 
 def test_a_failed_save_leaves_the_earlier_file(saved, monkeypatch):

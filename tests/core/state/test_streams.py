@@ -1,10 +1,13 @@
 import pytest
 import torch
 from released_methods import EditsItsHead, MeanTeacher
+from state_headers import as_released
 from tiny import source_data, stream_data, trained_net
+from torch.utils.data import DataLoader, TensorDataset
 
 import driftwise
 from driftwise import DriftwiseError
+from driftwise.core import Source
 from driftwise.core.state import Scope, Stored, migrations
 from driftwise.core.state.layout import declarations
 from driftwise.methods import METHODS, ROID
@@ -67,6 +70,55 @@ def test_a_stream_goes_on_from_its_own_file_or_a_whole_adapters(method, source, 
     later.streams.load("other", tmp_path / "whole")
     expected = adapter(BATCHES[0])
     assert all(torch.equal(later(BATCHES[0], stream=name), expected) for name in ("one", "other"))
+
+
+def test_a_stream_from_an_unused_adapter_takes_its_first_batch(tmp_path):
+    adapter, alone = (make("roid", source=None, monitor=True) for _ in range(2))
+    adapter.save(tmp_path / "unused")
+    adapter.streams.load("yard", tmp_path / "unused")
+    assert torch.equal(adapter(BATCHES[0], stream="yard"), alone(BATCHES[0]))
+
+
+def test_a_stream_is_tied_to_the_content_of_its_source_data(tmp_path):
+    images, labels = source_data()
+    adapter, edited = make(), images.clone()
+    edited[77, 0, 0, 0] += 0.01
+    adapter(BATCHES[0], stream="yard")
+    adapter.streams["yard"].save(tmp_path / "yard")
+    for other in ((edited, labels), (images, labels.roll(1)), (images[1:], labels[1:]), images):
+        make(source=other).save(tmp_path / "other")
+        with pytest.raises(DriftwiseError, match=r"other source data.*source="):
+            driftwise.load(tmp_path / "other", trained_net()).streams.load("yard", tmp_path / "yard")
+    for same in ((images.double().numpy(), labels.tolist()), DataLoader(TensorDataset(images, labels), 7, True)):
+        assert make(source=same, seed=5).streams.load("yard", tmp_path / "yard") == {}
+
+
+def test_a_sources_digest_never_changes_and_reads_a_bounded_sample():
+    class Huge(TensorDataset):
+        reads = 0
+
+        def __len__(self):
+            return 10**9
+
+        def __getitem__(self, row):
+            self.reads += 1
+            return torch.full((3, 2, 2), row % 256 / 256), row % 5
+
+    adapter, huge = make(source=None), Huge()
+    assert Source(huge, adapter.intake, adapter.random).digest() == "a6e75ba3a06a967143a05d8319ab41f7"
+    assert huge.reads < 510
+
+
+@pytest.mark.parametrize(("method", "monitor"), [("tent", True), ("auto", False), ("artta", False)])
+def test_a_file_without_a_digest_is_told_by_what_was_measured_on_its_source(method, monitor, tmp_path):
+    images, labels = (part[:50] for part in source_data())
+    adapter = make(method, source=(images, labels), monitor=monitor)
+    adapter(BATCHES[0], stream="yard" if monitor else None)
+    (adapter.streams["yard"] if monitor else adapter).save(tmp_path / "old")
+    as_released(tmp_path / "old")
+    assert make(method, source=(images, labels), monitor=monitor).streams.load("yard", tmp_path / "old") == {}
+    with pytest.raises(DriftwiseError, match="other source data"):
+        make(method, source=(images / 2, labels), monitor=monitor).streams.load("yard", tmp_path / "old")
 
 
 @pytest.mark.parametrize(

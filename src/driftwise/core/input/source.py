@@ -1,5 +1,7 @@
 """Source data: images of the kind that the model was trained on, with or without their labels."""
 
+import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -10,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
+from driftwise.core.execution.context import own_draws
 from driftwise.core.input.intake import Intake
 from driftwise.core.input.source_forms import FORMS, open_rows
 from driftwise.core.learning.random import Random
@@ -18,6 +21,8 @@ from driftwise.tasks import MultiLabel, SingleLabel, Task
 
 SourceData = Tensor | np.ndarray | Sequence[Any] | Dataset[Any] | DataLoader[Any]
 _MOST_SCANNED = 20_000
+# Stored states hold digests, so these never change.
+_DIGESTED_IMAGES, _DIGESTED_VALUES = 500, 2**26
 
 
 class Source:
@@ -88,6 +93,20 @@ class Source:
             return torch.arange(len(self), device=labels.device), labels
         rows = self.shuffled(_MOST_SCANNED)
         return rows, torch.cat([self.load(part)[1] for part in rows.split(256)])
+
+    def digest(self) -> str:
+        """A name for the content: the size, and evenly spaced images with their labels. Nothing is computed from the
+        values, so it is the same on every processor."""
+        content = hashlib.sha256(str(len(self)).encode())
+        with _explained(), own_draws(0):  # A Dataset may augment its images at random.
+            values = math.prod(self._fetch([0])[0][0].shape)
+            count = min(len(self), _DIGESTED_IMAGES, math.ceil(_DIGESTED_VALUES / values))
+            for number in range(count):
+                images, labels = self._fetch([number * len(self) // count])
+                for part in (images[0], labels[0]) if self.labelled else (images[0],):
+                    plain = part.float().numpy(force=True) if isinstance(part, Tensor) else part
+                    content.update(np.asarray(plain, "<f4").tobytes())
+        return content.hexdigest()[:32]
 
     def _converted(self, images: Any) -> Tensor:
         x = self._intake.convert(_stacked(images) if isinstance(images, list | tuple) else images)
