@@ -19,7 +19,7 @@ import driftwise
 from driftwise import DriftwiseError
 from driftwise.cli import main
 from driftwise.data import Preprocessing
-from driftwise.deploy import predict
+from driftwise.deploy.adaptation import Adaptation, create
 from driftwise.deploy.adaptive_onnx import step
 from driftwise.deploy.adaptive_onnx.export import export_adaptive
 from driftwise.models import Classifier
@@ -61,7 +61,7 @@ def session(folder):
 
 @pytest.fixture
 def adapter(folder):
-    return predict._create(TINY, predict.Adaptation(source=str(folder / "photos")))
+    return create(TINY, Adaptation(source=str(folder / "photos")))
 
 
 def assert_agree(stream, adapter, batches):

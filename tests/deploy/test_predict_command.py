@@ -92,7 +92,7 @@ def test_the_state_carries_on_as_a_folder_grows_and_into_another_folder(tmp_path
     [
         ([], "exists"),
         (["--state", "new"], "exists"),
-        (["--state", "s", "--method", "bn1"], "saved by the method 'tent'"),
+        (["--state", "s", "--method", "bn1"], "saved by the method 'tent'. Give the same --method"),
         (["--state", "s", "--set", "tent.lr=0.5"], "started with lr=0.01"),
         (["--state", "s", "--guard"], "no --guard"),
         (["--state", "s", "--no-monitor"], "started with the monitor on"),
@@ -189,8 +189,23 @@ def test_a_state_takes_the_flags_that_it_began_with_and_no_other_source(tmp_path
     flags = [*TENT, "--state", "s", "--seed", "3", "--no-monitor"]
     assert predict("out.csv", *flags, "--source", "source") == 0
     assert predict("out.csv", *flags, "--source", "./source/") == predict("out.csv", "--state", "s") == 0
-    assert predict("out.csv", *flags, "--source", "frames") == 1
+    shutil.copytree("source", "copy")
+    assert predict("out.csv", *flags, "--source", "copy") == 0
+    save_picture(dark_images()[0], next((tmp_path / "source").rglob("*.png")))
+    assert predict("out.csv", *flags, "--source", "source") == 1
+    assert f"started with other images in --source {tmp_path / 'source'}" in capsys.readouterr().err
+    assert predict("out.csv", *flags, "--source", str(write_classes(tmp_path / "other", 20))) == 1
     assert f"started with --source {tmp_path / 'source'}" in capsys.readouterr().err
+
+
+def test_one_flag_starts_a_changed_state_afresh_once_and_keeps_the_old_one(tmp_path, capsys):
+    assert predict("out.csv", *TENT, "--state", "s") == 0
+    old, flags = (tmp_path / "s").read_bytes(), ["--method", "bn1", "--state", "s", "--afresh-if-changed"]
+    assert predict("out.csv", *flags) == 1
+    assert (tmp_path / "s").read_bytes() == old
+    assert predict("new.csv", *flags) == predict("new.csv", *flags) == 0
+    assert "40 had their rows already" in capsys.readouterr().out
+    assert {path.name: path.read_bytes() for path in tmp_path.glob("s.*")} == {"s.earlier1": old}
 
 
 def test_a_private_state_stays_private(tmp_path):

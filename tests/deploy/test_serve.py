@@ -1,18 +1,16 @@
 """Every server here is real, on a free port of loopback. One is a process of its own; the rest are threads."""
 
 import base64
-import http.client
 import io
 import json
 import re
 import signal
 import subprocess
 import sys
-import time
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack
 from dataclasses import asdict, fields
-from urllib.parse import quote
 
 import numpy as np
 import pytest
@@ -20,116 +18,38 @@ import torch
 import tritonclient.http as triton
 from pictures import MODEL, write_classes
 from PIL import Image
-from prometheus_client.parser import text_string_to_metric_families
 from scenes import Detector, Segmenter, scene
-from tiny import stream_data, trained_net
+from servers import CLEAN, NOISY, Client, confidences, counts, infer, make_service, png, serving, tent, until
+from tiny import trained_net
 from tritonclient.utils import InferenceServerException
 
 import driftwise
-from driftwise import DriftwiseError, DriftwiseWarning
+from driftwise import DriftwiseError
 from driftwise.cli import main
 from driftwise.core.health.monitor import Health
 from driftwise.data import Preprocessing, read
 from driftwise.deploy.predict import Adaptation
 from driftwise.deploy.serve import admission
 from driftwise.deploy.serve.batcher import Batcher
+from driftwise.deploy.serve.decoding import model_input
 from driftwise.deploy.serve.limits import Limits, Refusal
-from driftwise.deploy.serve.listening import listen, read_token
-from driftwise.deploy.serve.server import Server
-from driftwise.deploy.serve.service import Record, Service
-from driftwise.deploy.serve.state_folder import StateFolder
-from driftwise.models import Classifier
+from driftwise.deploy.serve.listening import read_token
+from driftwise.deploy.serve.service import Record
 
-CLEAN, NOISY = stream_data()[0][:13].flatten(0, 1), stream_data()[0][13:27].flatten(0, 1)
-TENT = Adaptation(method="tent", settings={"lr": 0.01})
 TOKEN = "0123456789abcdef"
 # TENT makes every earlier image count in an answer, which these tests rely on.
 pytestmark = pytest.mark.filterwarnings("ignore:tent relies on the statistics")
 
 
-def png(image):
-    Image.fromarray((image * 255).round().byte().permute(1, 2, 0).numpy()).save(file := io.BytesIO(), "PNG")
-    return file.getvalue()
-
-
-def tent():
-    return driftwise.adapt(trained_net(), "tent", lr=0.01, monitor=True)
-
-
-def confidences(adapter, images):
-    return pytest.approx([float(adapter(image[None]).softmax(1).max()) for image in images], abs=1e-4)
-
-
-def make_service(folder, how=TENT, save_seconds=1000, module=None, **limits):
-    model = Classifier(module or trained_net(), Preprocessing(), tuple("abcde"), 5, "tiny")
-    states = StateFolder(folder)
-    return Service(states.adapter(model, how), model, states, Limits(**limits), save_seconds)
-
-
-class Client:
-    def __init__(self, port, service=None):
-        self.port, self.service = port, service
-
-    def connection(self):
-        return closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60))
-
-    def __call__(self, method, path, body=None, **headers):
-        with self.connection() as connection:
-            connection.request(method, path, body, {name.replace("_", "-"): text for name, text in headers.items()})
-            reply = connection.getresponse()
-            is_json = reply.headers["content-type"] == "application/json"
-            return reply.status, json.load(reply) if is_json else reply.read().decode()
-
-    def post(self, name, body, **headers):
-        return self("POST", f"/streams/{quote(name, safe='')}/predict", body, **headers)
-
-    def predict(self, name, image):
-        status, row = self.post(name, png(image))
-        assert status == 200, row
-        return row
-
-    def streams(self):
-        return {stream["name"]: stream["images"] for stream in self("GET", "/streams")[1]["streams"]}
-
-    def metrics(self):
-        families = text_string_to_metric_families(self("GET", "/metrics")[1])
-        samples = (sample for family in families for sample in family.samples)
-        return {(each.name, *(each.labels[key] for key in sorted(each.labels))): each.value for each in samples}
-
-    def triton(self):
-        return triton.InferenceServerClient(f"127.0.0.1:{self.port}")
-
-
-@contextmanager
-def serving(folder, token=None, **options):
-    with listen("127.0.0.1", 0, may_be_remote=False) as listener, StateFolder(folder).locked():
-        server = Server(service := make_service(folder, **options), "tiny", token)
-        with ThreadPoolExecutor(1) as thread:
-            client, running = Client(listener.getsockname()[1], service), thread.submit(server.run, [listener])
-            try:
-                yield client
-            finally:
-                server.should_exit = True
-                running.result()
+@pytest.fixture(autouse=True)
+def batches_of_any_duration(monkeypatch):
+    monkeypatch.setattr("driftwise.deploy.serve.batcher._BATCH_SECONDS", float("inf"))
 
 
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):
     with serving(tmp_path_factory.mktemp("states"), megabytes=0.1, pixels=10_000, batch=4) as client:
         yield client
-
-
-def infer(connection, values, stream, binary=True, **options):
-    given = triton.InferInput("images", list(values.shape), "BYTES" if values.dtype == object else "FP32")
-    return connection.infer("tiny", [given.set_data_from_numpy(values, binary)], sequence_id=stream, **options)
-
-
-def until(condition):
-    for _ in range(6000):
-        if condition():
-            return
-        time.sleep(0.01)
-    pytest.fail("it never happened")
 
 
 def test_two_cameras_get_the_answers_of_two_adapters_before_and_after_a_restart(tmp_path, capsys):
@@ -228,7 +148,7 @@ def test_streams_are_listed_inspected_reset_and_dropped(client):
     assert client("POST", "/streams/door/reset")[0] == 200
     assert client.streams()["door"] == 0 and client.predict("door", NOISY[0]) == first
     assert client("DELETE", "/streams/door")[0] == 200
-    assert "door" not in client.streams() and not client.service._folder.file("door").exists()
+    assert "door" not in client.streams() and not client.service.folder.file("door").exists()
     assert not any("door" in key for key in client.metrics())
     for method, path in (("GET", "/streams/door"), ("DELETE", "/streams/door"), ("POST", "/streams/door/reset")):
         assert client(method, path)[0] == 404
@@ -282,10 +202,17 @@ def test_a_bad_image_is_refused_with_the_cause_and_changes_nothing(client):
     assert [row["confidence"] for row in rows] == confidences(tent(), NOISY[:2])
 
 
+def stall(client, path, stack):
+    connection = stack.enter_context(client.connection())
+    connection.request("POST", path, b"begun", {"Content-Length": "100"})
+    return connection
+
+
 def test_a_full_queue_refuses_at_once_and_a_stalled_upload_frees_its_place(tmp_path, monkeypatch):
+    monkeypatch.setattr(admission, "_STALL_SECONDS", 1000)
     with serving(tmp_path, queue=1, streams=1) as client:
-        with client.connection() as stalled:
-            stalled.request("POST", "/streams/a/predict", headers={"Content-Length": "10"})
+        with ExitStack() as stack:
+            stall(client, "/streams/a/predict", stack)
             until(lambda: client.metrics()["driftwise_queue",] == 1)
             assert client.post("b", png(CLEAN[0]))[0] == 503
         until(lambda: client.metrics()["driftwise_queue",] == 0)
@@ -297,14 +224,79 @@ def test_a_full_queue_refuses_at_once_and_a_stalled_upload_frees_its_place(tmp_p
         assert status == 429 and "--max-streams" in reply["error"]
 
 
-def test_one_stream_cannot_fill_the_queue_nor_two_take_the_last_place(tmp_path):
-    batcher = Batcher(make_service(tmp_path, queue=4, streams=1))
+def test_one_streams_requests_take_half_the_queue_at_most(tmp_path, monkeypatch):
+    monkeypatch.setattr(admission, "_STALL_SECONDS", 1000)
+    with serving(tmp_path, queue=4) as client, ExitStack() as stack, client.triton() as connection:
+        for _ in range(2):
+            stall(client, "/streams/a/predict", stack)
+        until(lambda: client.metrics()["driftwise_queue",] == 2)
+        assert client.post("a", png(CLEAN[0]))[0] == 429
+        with pytest.raises(InferenceServerException, match="2 requests waiting"):
+            infer(connection, CLEAN[:1].numpy(), "a")
+        assert client.predict("b", CLEAN[0])["item"] == "b#0"
+
+
+@pytest.mark.parametrize("path", ["/streams/other/predict", "/streams/good/predict", "/v2/models/tiny/infer"])
+def test_a_stalled_upload_gives_way_to_a_request_that_needs_its_place(tmp_path, monkeypatch, path):
+    monkeypatch.setattr(admission, "_STALL_SECONDS", 0)
+    with serving(tmp_path, queue=1) as client, ExitStack() as stack:
+        stalled = stall(client, path, stack)
+        until(lambda: client.metrics()["driftwise_queue",] == 1)
+        assert client.predict("good", CLEAN[0])["item"] == "good#0"
+        assert stalled.getresponse().status == 408
+
+
+def test_two_streams_cannot_both_take_the_last_place(tmp_path):
+    batcher = Batcher(make_service(tmp_path, streams=1))
     replies = [batcher.predict(name, CLEAN[:1]) for name in "aab"]
-    with pytest.raises(Refusal, match="2 requests waiting"):
-        batcher.predict("a", CLEAN[:1])
     with batcher.running():
         pass
     assert [reply.exception() and reply.exception().status for reply in replies] == [None, None, 429]
+
+
+def test_a_slow_model_takes_small_batches_and_the_streams_take_turns(tmp_path, monkeypatch):
+    monkeypatch.setattr("driftwise.deploy.serve.batcher._BATCH_SECONDS", 0)
+    batcher, order = Batcher(make_service(tmp_path)), []
+    for name in "aaabbc":
+        batcher.predict(name, CLEAN[:1]).add_done_callback(lambda _, name=name: order.append(name))
+    with batcher.running():
+        pass
+    assert (batcher.passes, "".join(order)) == (6, "abcaba")
+
+
+def test_pixels_are_counted_as_they_are_once_resized():
+    strip, preprocessing = png(torch.zeros(3, 1, 70_000)), Preprocessing(size=32)
+    with pytest.raises(Refusal, match="71,680,000 pixels"):
+        model_input([strip], preprocessing, Limits())
+    with pytest.raises(Refusal, match="2,048 pixels"):
+        model_input([png(CLEAN[0])] * 2, preprocessing, Limits(pixels=2000))
+
+
+def test_a_stop_saves_first_and_refuses_in_json_what_it_does_not_learn(tmp_path, monkeypatch):
+    monkeypatch.setattr("driftwise.deploy.serve.server._ANSWER_SECONDS", 0)
+    monkeypatch.setattr("driftwise.deploy.serve.server._SEND_SECONDS", 60)
+    running = threading.Event()
+    with ExitStack() as stack, ThreadPoolExecutor(3) as cameras, serving(tmp_path) as client:
+        answer, batcher = client.service.answer, client.server.batcher
+
+        def until_stopping(steps):
+            running.set()
+            until(lambda: batcher._deadline)
+            return answer(steps)
+
+        client.predict("earlier", NOISY[0])
+        monkeypatch.setattr(client.service, "answer", until_stopping)
+        replies = [cameras.submit(client.post, "running", png(NOISY[0]))]
+        running.wait(60)
+        replies += [cameras.submit(client.post, name, png(NOISY[1])) for name in ("earlier", "new")]
+        stalled = stall(client, "/streams/stalled/predict", stack)
+        until(lambda: client.metrics()["driftwise_queue",] == 4)
+        client.server.should_exit = True
+        cut_off = stalled.getresponse()
+        assert cut_off.status == 503 and "stopping" in json.load(cut_off)["error"]
+    assert [reply.result()[0] for reply in replies] == [200, 503, 503]
+    assert "stopping" in replies[1].result()[1]["error"]
+    assert counts(tmp_path) == {"earlier": 1, "running": 1}
 
 
 def test_names_stay_text_through_files_metrics_and_a_restart(tmp_path):
@@ -319,60 +311,6 @@ def test_names_stay_text_through_files_metrics_and_a_restart(tmp_path):
     with serving(tmp_path / "states") as client:
         assert client.streams() == dict.fromkeys(names, 1) | {"café": 2}
         assert {key[1] for key in client.metrics() if key[0] == "driftwise_stream_images"} == set(names)
-
-
-def fill(folder, names, **options):
-    batcher = Batcher(make_service(folder, **options))
-    with batcher.running():
-        return [batcher.predict(name, NOISY[:1]).result() for name in names]
-
-
-def test_one_damaged_file_stops_no_other_stream(tmp_path):
-    fill(tmp_path, "ab")
-    (tmp_path / "streams" / "a.state").write_bytes(b"cut")
-    with pytest.warns(DriftwiseWarning, match="'a' starts afresh"):
-        assert [reply.rows[0]["item"] for reply in fill(tmp_path, "ab")] == ["a#0", "b#1"]
-    assert (tmp_path / "streams" / "a.damaged1").read_bytes() == b"cut"
-    whole = (tmp_path / "adapter.state").read_bytes()
-    (tmp_path / "adapter.state").write_bytes(whole[:100])
-    with pytest.warns(DriftwiseWarning, match="restored"):
-        assert [reply.rows[0]["item"] for reply in fill(tmp_path, "ab")] == ["a#1", "b#2"]
-    assert (tmp_path / "adapter.state").read_bytes() == whole
-
-
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [
-        ({"how": Adaptation(method="bn1")}, "tent"),
-        ({"how": Adaptation(settings={"lr": 0.5})}, "lr=0.01"),
-        ({"module": trained_net(torch.float64)}, "another model"),
-        ({"streams": 1}, "--max-streams"),
-    ],
-)
-def test_flags_that_contradict_the_folder_are_refused_and_lose_nothing(tmp_path, options, cause):
-    fill(tmp_path, "ab")
-    with pytest.raises(DriftwiseError, match=cause):
-        make_service(tmp_path, **options)
-    assert set(make_service(tmp_path).records) == {"a", "b"}
-
-
-def test_the_timer_saves_and_tries_again_after_a_failure(tmp_path, caplog):
-    batcher = Batcher(make_service(tmp_path, save_seconds=0.02))
-    (tmp_path / "streams").write_text("a file where the folder should be")
-    with batcher.running():
-        batcher.predict("a", NOISY[:1]).result()
-        until(lambda: batcher.service.failed_saves)
-        (tmp_path / "streams").unlink()
-        until((tmp_path / "streams" / "a.state").exists)
-        adapter = driftwise.load(tmp_path / "adapter.state", trained_net())
-        assert adapter.streams.load("a", tmp_path / "streams" / "a.state") == {"images": 1}
-    assert "'a' was not saved" in caplog.text
-
-
-def test_a_last_save_that_fails_is_an_error(tmp_path):
-    (tmp_path / "streams").write_text("a file where the folder should be")
-    with pytest.raises(DriftwiseError, match="could not be saved"):
-        fill(tmp_path, "a")
 
 
 def test_a_failing_model_gets_a_500_and_the_server_goes_on(client, monkeypatch):
@@ -425,6 +363,10 @@ def test_a_sequence_starts_afresh_and_ends_unless_its_request_is_refused(client)
         ({"shape": [1, 3, 10**30, 2]}, {}, "fill the shape"),
         ({"shape": [0, 3, 2, 2]}, {}, "inputs.0.shape.0"),
         ({"shape": [5, 3, 2, 2]}, {}, "--max-batch"),
+        ({"data": np.zeros((1, 2, 2, 3)).tolist()}, {}, "channels first"),
+        ({"datatype": "BYTES", "shape": [1], "data": ["a"]}, {}, "base64"),
+        ({"datatype": "BYTES", "shape": [2], "data": ["YQ=="]}, {}, "2 files"),
+        ({}, {"outputs": [{"name": "rows", "parameters": {"classification": 1}}]}, "class_count"),
         ({"data": ["0.5"] * 12}, {}, "fill the shape"),
         ({"data": [float("nan")] * 12}, {}, "NaN"),
         ({"parameters": {"binary_data_size": 48}}, {}, "binary_data_size"),
@@ -436,6 +378,37 @@ def test_a_bad_inference_request_is_refused_with_the_cause(client, tensor, more,
     body = json.dumps({"inputs": [given], "parameters": {"sequence_id": "malformed"}} | more)
     status, reply = client("POST", "/v2/models/tiny/infer", body)
     assert status in (400, 413) and cause in reply["error"] and "malformed" not in client.streams()
+
+
+@pytest.mark.parametrize(
+    "tensor",
+    [
+        {"datatype": "BYTES", "shape": [1], "data": [base64.b64encode(png(NOISY[0])).decode()]},
+        *(
+            {"datatype": "FP32", "shape": [1, 3, 12, 12], "data": NOISY[0].reshape(nesting).tolist()}
+            for nesting in [(1, 3, 12, 12), (3, 12, 12), (1, 3, -1), (1, -1)]
+        ),
+    ],
+    ids=["base64", "nested", "one image", "flat channels", "flat images"],
+)
+def test_json_may_hold_files_nested_numbers_and_nulls(client, tensor):
+    parameters = {"sequence_id": "json", "sequence_start": True, "sequence_end": None}
+    given = {"name": "images", "parameters": None} | tensor
+    body = json.dumps({"id": None, "inputs": [given], "outputs": None, "parameters": parameters})
+    status, reply = client("POST", "/v2/models/tiny/infer", body)
+    assert status == 200
+    np.testing.assert_allclose(reply["outputs"][0]["data"], tent()(NOISY[:1])[0], atol=1e-4)
+
+
+@pytest.mark.parametrize(("asked", "given", "binary"), [(2, 2, True), (9, 5, False)])
+def test_class_count_gives_the_best_classes(client, asked, given, binary):
+    outputs = [triton.InferRequestedOutput("logits", binary, class_count=asked)]
+    with client.triton() as connection:
+        found = infer(connection, NOISY[:3].numpy(), "best", outputs=outputs, sequence_start=True).as_numpy("logits")
+    values, indices = tent()(NOISY[:3]).topk(given)
+    parts = np.array([[text.split(":") for text in row] for row in found.astype(str)])
+    np.testing.assert_allclose(parts[..., 0].astype(float), values, atol=1e-4)
+    assert parts[..., 1:].tolist() == [[[str(index), "abcde"[index]] for index in row] for row in indices.tolist()]
 
 
 def test_a_token_guards_all_but_the_health_probes(tmp_path, client):

@@ -66,9 +66,9 @@ def assess(
         raise DriftwiseError(f"An assessment needs {' and '.join(lacking)}. See `driftwise assess --help`.")
     chosen = assignments(settings)
 
+    from driftwise.deploy.adaptation import Adaptation
     from driftwise.deploy.assess import files
     from driftwise.deploy.assess.folder import RESULT_FILE, check_free, write_folder
-    from driftwise.deploy.predict import Adaptation
     from driftwise.runs.setup import Loader, find_device
 
     folder = new_file(str(Path(out, RESULT_FILE)), (), may_exist=True).parent

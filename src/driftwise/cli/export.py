@@ -44,8 +44,6 @@ def export(
     """
     if not adaptive and (source or multilabel or features):
         raise DriftwiseError("--source, --multilabel and --features are for --adaptive. A --state has its own.")
-    if source_domains and not source:
-        raise DriftwiseError("--source-domains chooses among the domains of --source. Give that too.")
     if data and (adaptive or not state):
         raise DriftwiseError("--data measures what a frozen export of a --state loses. Here there is nothing to lose.")
     target = new_file(out, (".onnx",) if adaptive else (".safetensors", ".onnx"), overwrite)
@@ -53,31 +51,32 @@ def export(
         raise DriftwiseError(f"{target} is also read: a state needs its original model. Choose another --out.")
 
     from driftwise.data import Unlabelled
-    from driftwise.deploy import predict
+    from driftwise.deploy.adaptation import Adaptation, create, resume
     from driftwise.deploy.adaptive_onnx.export import export_adaptive
     from driftwise.deploy.export import export_model
+    from driftwise.deploy.predict import readable
     from driftwise.deploy.state_files import load_adapter
     from driftwise.models.classifier import model_flags
     from driftwise.runs.setup import Loader
 
+    how = Adaptation(
+        method=method,
+        source=source,
+        source_domains=names(source_domains),
+        columns=columns,
+        features=features,
+        multilabel=multilabel,
+    )
     classifier = Loader().model(model.spec())
     state_file = None if state is None else Path(state).expanduser()
     if adaptive:
-        how = predict.Adaptation(
-            method=method,
-            source=source,
-            source_domains=names(source_domains),
-            columns=columns,
-            features=features,
-            multilabel=multilabel,
-        )
-        started = predict._resume(classifier, how, state_file) if state_file else predict._create(classifier, how)
+        started = resume(classifier, how, state_file) if state_file else create(classifier, how)
         print("Tracing and checking auto's step. This takes a few minutes.", flush=True)
         exported = export_adaptive(classifier, started, target)
     else:
         adapter = load_adapter(state_file, classifier, method=method) if state_file else None
         batches = Unlabelled(data).batches(_TRIAL_BATCH, classifier.preprocessing) if data else ()
-        trial = (predict._readable(classifier, batch) for batch in islice(batches, _TRIAL_BATCHES))
+        trial = (readable(classifier, batch) for batch in islice(batches, _TRIAL_BATCHES))
         exported = export_model(classifier, adapter, target, trial)
     if exported.difference is None:
         print(f"Wrote {target}. Use it with: {model_flags(classifier.spec, target)}")

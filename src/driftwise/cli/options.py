@@ -1,17 +1,22 @@
 """Flags that several commands share."""
 
 import re
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Group, Parameter
 
+from driftwise.cli.output import assignments
 from driftwise.errors import DriftwiseError
 from driftwise.runs.spec import DataSpec, ModelSpec
+
+if TYPE_CHECKING:
+    from driftwise.deploy.adaptation import Adaptation
 
 _MODEL = Group("Model", sort_key=1)
 _PREPROCESSING = Group("Preprocessing (by default, what the weights bring)", sort_key=9)
 DATA = Group("Data", sort_key=2)
+METHOD = Group("Method", sort_key=4)
 
 
 def names(text: str | None) -> tuple[str, ...]:
@@ -113,3 +118,40 @@ class DataOptions:
         }
         options = {name: value for name, value in given.items() if value is not None}
         return DataSpec(path=self.data, domains=names(self.domains), options=options, **more)
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class AdaptationOptions:
+    source: Annotated[str | None, Parameter(group=DATA)] = None
+    """Images of the kind that the model was trained on, labelled for a classifier. Needed only the first time."""
+    source_domains: Annotated[str | None, Parameter(group=DATA)] = None
+    """The domains of --source to use, separated by commas."""
+    columns: Annotated[str | None, Parameter(group=DATA)] = None
+    """The headings of the manifests, if they are not the usual ones: path=photo,label=species."""
+    method: Annotated[str | None, Parameter(group=METHOD)] = None
+    """A name, or your own as file.py:Class. By default the state's, or else auto."""
+    set: Annotated[tuple[str, ...], Parameter(group=METHOD, consume_multiple=True, show_default=False)] = ()
+    """The method's settings, as in --set lr=1e-4."""
+    guard: Annotated[bool, Parameter(group=METHOD, show_default=False)] = False
+    """Roll a stream back to its last healthy state on collapse."""
+    no_monitor: Annotated[bool, Parameter(group=METHOD, show_default=False)] = False
+    """Do not measure health, and save its forward passes."""
+    multilabel: Annotated[bool, Parameter(group=METHOD, show_default=False)] = False
+    """The model's outputs are independent yes-or-no answers."""
+    features: Annotated[str | None, Parameter(group=METHOD)] = None
+    """The module whose input is the features, if that is not the last linear layer."""
+    seed: Annotated[int | None, Parameter(group=METHOD)] = None
+    """Of the method's random draws. By default the state's, or else 0."""
+    fast: Annotated[bool, Parameter(group=METHOD, show_default=False)] = False
+    """Trade exactness for speed: bfloat16, channels-last and compilation."""
+    afresh_if_changed: Annotated[bool, Parameter(group=METHOD, show_default=False)] = False
+    """If the state was made with another model, source or method, start afresh, and keep it under a new name."""
+
+    def adaptation(self) -> "Adaptation":
+        from driftwise.deploy.adaptation import Adaptation
+
+        given = asdict(self)
+        given["source_domains"] = names(self.source_domains)
+        settings, monitor = assignments(given.pop("set")), not given.pop("no_monitor")
+        return Adaptation(settings=settings, monitor=monitor, **given)

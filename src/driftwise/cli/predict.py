@@ -6,8 +6,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from driftwise.cli.options import DATA, ModelOptions, check_min_score, names
-from driftwise.cli.output import assignments, new_file
+from driftwise.cli.options import DATA, AdaptationOptions, ModelOptions, check_min_score
+from driftwise.cli.output import new_file
 from driftwise.cli.run import progress_bars
 from driftwise.errors import DriftwiseError, DriftwiseWarning
 
@@ -18,20 +18,10 @@ def predict(
     data: Annotated[str, Parameter(group=DATA)],
     out: str,
     state: str | None = None,
-    method: str | None = None,
-    settings: Annotated[tuple[str, ...], Parameter(name="--set", consume_multiple=True, show_default=False)] = (),
-    source: Annotated[str | None, Parameter(group=DATA)] = None,
-    source_domains: Annotated[str | None, Parameter(group=DATA)] = None,
-    columns: Annotated[str | None, Parameter(group=DATA)] = None,
-    guard: bool = False,
-    no_monitor: bool = False,
-    multilabel: bool = False,
-    features: str | None = None,
+    adapting: AdaptationOptions | None = None,
     batch_size: int | None = None,
     min_score: float = 0.5,
-    seed: int | None = None,
     device: str = "auto",
-    fast: bool = False,
     overwrite: bool = False,
 ) -> None:
     """Adapt to unlabelled images or a video, and label them.
@@ -42,26 +32,15 @@ def predict(
         data: A folder of images, a CSV manifest with a path column, one image or a video.
         out: The .csv or .jsonl file, which gets its rows batch by batch. Masks go to a folder beside it.
         state: The adapter's file. It is loaded if it exists, and saved on the way and at the end.
-        method: A name, or your own as file.py:Class. By default the state's, or else auto.
-        settings: The method's settings, as in --set lr=1e-4.
-        source: Images of the kind that the model was trained on, labelled for a classifier. Needed only the first time.
-        source_domains: The domains of --source to use, separated by commas.
-        columns: The headings of the manifests, if they are not the usual ones: path=photo,label=species.
-        guard: Roll back to the last healthy state on collapse.
-        no_monitor: Leave the columns of the stream's health empty, and save their forward passes.
-        multilabel: The model's outputs are independent yes-or-no answers.
-        features: The module whose input is the features, if that is not the last linear layer.
         batch_size: Images in a batch: 10 unless given, or 1 for a segmenter or a detector.
         min_score: A detector's boxes with a lower score are left out.
-        seed: Of the method's random draws. By default the state's, or else 0.
         device: cpu, cuda, cuda:1, ...; auto is CUDA where there is one.
-        fast: Trade exactness for speed: bfloat16, channels-last and compilation.
         overwrite: Replace --out, and label every image again. The state still carries on.
     """
     target = new_file(out, (".csv", ".jsonl"), overwrite or state is not None)
     state_file = None if state is None else new_file(state, (), True, "--state")
     check_min_score(min_score)
-    chosen = assignments(settings)
+    how = (adapting or AdaptationOptions()).adaptation()
 
     from driftwise.data import Unlabelled
     from driftwise.data.class_files import class_file
@@ -71,25 +50,13 @@ def predict(
 
     if (listed := class_file(model.classes or ",")) and os.path.realpath(listed[0]) == os.path.realpath(target):
         raise DriftwiseError(f"{target} is named twice: it holds the class names. Choose another --out.")
-    images = Unlabelled(data, columns=None if source and not data.lower().endswith(MANIFEST_SUFFIXES) else columns)
+    columns = None if how.source and not data.lower().endswith(MANIFEST_SUFFIXES) else how.columns
+    images = Unlabelled(data, columns=columns)
     for note in images.notes:
         warnings.warn(note, DriftwiseWarning, stacklevel=1)
     place = find_device(device)
     classifier = Loader().model(model.spec())
     classifier.module.to(place)
-    how = labelling.Adaptation(
-        method=method,
-        settings=chosen,
-        source=source,
-        source_domains=names(source_domains),
-        columns=columns,
-        seed=seed,
-        features=features,
-        multilabel=multilabel,
-        monitor=not no_monitor,
-        guard=guard,
-        fast=fast,
-    )
     with progress_bars() as progress:
         outcome = labelling.predict(
             classifier,

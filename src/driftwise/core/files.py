@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.util
+import itertools
 import os
 import stat
 import sys
@@ -36,6 +37,11 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             temporary.unlink()
+
+
+def numbered(stem: str | os.PathLike[str]) -> Path:
+    """The first of `stem1`, `stem2` and so on that does not exist."""
+    return next(path for number in itertools.count(1) if not (path := Path(f"{stem}{number}")).exists())
 
 
 def import_object(reference: str) -> Any:

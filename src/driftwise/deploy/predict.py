@@ -1,13 +1,12 @@
 """Adapting to unlabelled images and labelling them, over as many calls as the images keep coming."""
 
 import copy
-import json
 import os
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,39 +14,22 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from driftwise.core import Adapter
-from driftwise.data import Data, Unlabelled
-from driftwise.data.reading import read_beside, read_source_images
+from driftwise.core.files import numbered
+from driftwise.data import Unlabelled
 from driftwise.data.stream import check_batch_size
-from driftwise.data.text import name_key
 from driftwise.data.unlabelled import UnlabelledBatch
+from driftwise.deploy.adaptation import Adaptation, afresh_if_changed, create, resume
 from driftwise.deploy.label_file import LabelFile
 from driftwise.deploy.mask_folder import MaskFolder
 from driftwise.deploy.rows import health_fields, plain
-from driftwise.deploy.state_files import load_adapter, save_adapter
+from driftwise.deploy.state_files import save_adapter
 from driftwise.errors import DriftwiseError, DriftwiseWarning
-from driftwise.methods import Frozen, resolve
+from driftwise.methods import Frozen
 from driftwise.models import Classifier
 from driftwise.runs.execute import CHECKPOINT_SECONDS, CHECKPOINT_SPACING
 from driftwise.runs.samples import Progress
 from driftwise.tasks.detection import MIN_SCORE
 from driftwise.tasks.recognition import TASKS
-
-
-@dataclass(frozen=True, kw_only=True)
-class Adaptation:
-    """How to adapt. A state remembers all but `fast`, so only what contradicts it is refused."""
-
-    method: str | None = None
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    source: str | None = None
-    source_domains: tuple[str, ...] = ()
-    columns: str | None = None
-    seed: int | None = None
-    features: str | None = None
-    multilabel: bool = False
-    monitor: bool = True
-    guard: bool = False
-    fast: bool = False
 
 
 @dataclass
@@ -76,20 +58,19 @@ def predict(
     check_batch_size(batch_size := (1 if model.dense else 10) if batch_size is None else batch_size)
     if model.dense and how.multilabel:
         raise DriftwiseError(f"--multilabel is for classifiers, and this is a model for {model.task}. Leave it out.")
-    if how.source_domains and not how.source:
-        raise DriftwiseError("--source-domains chooses among the domains of --source. Give that too.")
     files = [os.path.realpath(Path(path).expanduser()) for path in (images.path, how.source, out, state) if path]
     for written in filter(None, (out, state)):
         if files.count(os.path.realpath(written)) > 1:
             raise DriftwiseError(f"{written} is named twice. Give --out and --state each a file of its own.")
     with _sole_user(state) if state else nullcontext():
-        resumed = _resume(model, how, state) if state and state.exists() else None
+        resumed = None
+        if state and state.exists():
+            with afresh_if_changed(how):
+                resumed = resume(model, how, state)
         columns = TASKS[model.task].columns
         file = _label_file(LabelFile(out, replace=overwrite, more_columns=columns), images, resumed, overwrite)
         masks = MaskFolder(out, images.path, overwrite or out.exists()) if "mask" in columns else None
-        adapter = _create(model, how) if resumed is None else resumed
-        asked = _asked(type(adapter), how.settings) if resumed is None else _first_settings(adapter)
-        source = _source(how) if resumed is None else adapter.extra.get("predict", {}).get("source")
+        adapter = create(model, how) if resumed is None else resumed
         remaining, start = copy.copy(images), file.marked_rows
         outcome = Outcome(adapter, skipped=start)
         if images.items is not None:
@@ -108,13 +89,8 @@ def predict(
             """Returns when the next one is due."""
             began = time.monotonic()
             if state:
-                position = {
-                    "input": str(images.path.resolve()),
-                    "out": file.mark(),
-                    "settings": asked,
-                    "source": source,
-                }
-                save_adapter(adapter, state, model, predict=position)
+                position = {"input": str(images.path.resolve()), "out": file.mark()}
+                save_adapter(adapter, state, model, predict=adapter.extra.get("predict", {}) | position)
             return began + max(CHECKPOINT_SECONDS, CHECKPOINT_SPACING * (time.monotonic() - began))
 
         due = None
@@ -123,6 +99,9 @@ def predict(
                 if due is None:
                     # Not before now, so that input which cannot be used at all leaves the files as they were.
                     _try_model(model, batch)
+                    if state and resumed is None and state.exists():
+                        kept = state.rename(numbered(f"{state}.earlier"))
+                        warnings.warn(f"The old state is kept as {kept}.", DriftwiseWarning, stacklevel=2)
                     due = time.monotonic() if behind else checkpoint()
                     file.start(remaining.items or ())
                 rows = file.unwritten(_label(adapter, model, batch, min_score))
@@ -163,8 +142,8 @@ def _label_file(file: LabelFile, images: Unlabelled, resumed: Adapter | None, ov
     if overwrite or not out.exists():
         return file
     remedy = "Choose another --out, or pass --overwrite to replace it."
-    position = None if resumed is None else resumed.extra.get("predict")
-    if position is None:
+    position = {} if resumed is None else resumed.extra.get("predict", {})
+    if "out" not in position:
         raise DriftwiseError(f"{out} exists. {remedy}")
     if not file.take_up(position["out"]):
         raise DriftwiseError(f"{out} is not the file that this state last wrote, or has been edited since. {remedy}")
@@ -173,90 +152,17 @@ def _label_file(file: LabelFile, images: Unlabelled, resumed: Adapter | None, ov
     return file
 
 
-def _create(model: Classifier, how: Adaptation) -> Adapter:
-    kind, options, _ = adapter_arguments(model, how)
-    return kind(model.module, monitor=how.monitor, guard=how.guard, fast=how.fast, **options)
-
-
-def adapter_arguments(model: Classifier, how: Adaptation) -> tuple[type[Adapter], dict[str, Any], Data | None]:
-    """The method, its settings and options for this model, and a classifier's source data as it was read."""
-    kind = resolve(how.method or "auto")
-    settings = _own_settings(kind, how.settings)
-    kind.configure(**settings)
-    source = labelled = None
-    if how.source and model.dense:
-        source = read_source_images(how.source, how.source_domains).dataset(model.preprocessing)
-    elif how.source:
-        labelled = read_beside(how.source, how.columns, domains=how.source_domains)
-        source = labelled.for_model(model.classes, model.num_classes).joined().dataset(model.preprocessing)
-    options = {
-        "source": source,
-        "normalization": (model.preprocessing.mean, model.preprocessing.std),
-        "seed": how.seed or 0,
-        "task": model.task if model.dense else None,
-        "features": how.features,
-        "multilabel": how.multilabel,
-    }
-    return kind, options | settings, labelled
-
-
-def _resume(model: Classifier, how: Adaptation, state: Path) -> Adapter:
-    adapter = load_adapter(state, model, method=how.method, fast=how.fast)
-    first, now = _first_settings(adapter), _asked(type(adapter), how.settings)
-    conflicts = [f"{name}={first.get(name)}" for name in now if how.settings and first.get(name) != now[name]]
-    options, source = adapter._options, adapter.extra.get("predict", {}).get("source")
-    contradicted = {
-        "no --guard": how.guard and adapter.guard is None,
-        "no --multilabel": how.multilabel and not options["multilabel"],
-        "the monitor on": not (how.monitor or how.guard) and adapter.monitor is not None,
-        f"--seed {options['seed']}": how.seed not in (None, options["seed"]),
-        f"--features {options['features']}" if options["features"] else "no --features": (
-            how.features not in (None, options["features"])
-        ),
-        "no --source": how.source and not adapter.has_source,
-        f"--source {source}": how.source and source not in (None, _source(how)),
-    }
-    if conflicts := conflicts + [start for start, differs in contradicted.items() if differs]:
-        raise DriftwiseError(
-            f"{state} was started with {', '.join(conflicts)}, which cannot change on the way. Leave out the flags "
-            "that differ, or give a new --state."
-        )
-    if how.source and source is None:
-        warnings.warn(f"--source is not read: {state} has learnt from its source data already.", DriftwiseWarning, 3)
-    return adapter
-
-
-def _source(how: Adaptation) -> str | None:
-    """The source data as a state remembers it, however its path was spelled."""
-    domains = f" --source-domains {','.join(map(name_key, how.source_domains))}" if how.source_domains else ""
-    return how.source and os.path.realpath(Path(how.source).expanduser()) + domains
-
-
-def _own_settings(kind: type[Adapter], settings: Mapping[str, Any]) -> dict[str, Any]:
-    """`tent.lr`, as `run` takes it, means `lr`."""
-    return {name.removeprefix(f"{kind.name.lower()}."): value for name, value in settings.items()}
-
-
-def _asked(kind: type[Adapter], settings: Mapping[str, Any]) -> dict[str, Any]:
-    return json.loads(json.dumps(asdict(kind.configure(**_own_settings(kind, settings)))))
-
-
-def _first_settings(adapter: Adapter) -> dict[str, Any]:
-    """As they were asked for: a method without source data may have changed its own."""
-    return adapter.extra.get("predict", {}).get("settings") or _asked(type(adapter), asdict(adapter.settings))
-
-
-def _readable(model: Classifier, batch: UnlabelledBatch) -> Tensor:
+def readable(model: Classifier, batch: UnlabelledBatch) -> Tensor:
     return model.preprocessing.normalize(batch.images[[error is None for error in batch.errors]])
 
 
 def _try_model(model: Classifier, batch: UnlabelledBatch) -> None:
-    if len(images := _readable(model, batch)):
+    if len(images := readable(model, batch)):
         Frozen(model.module, normalization=(model.preprocessing.mean, model.preprocessing.std))(images[:1])
 
 
 def _label(adapter: Adapter, model: Classifier, batch: UnlabelledBatch, min_score: float) -> list[dict[str, Any]]:
-    images = _readable(model, batch)
+    images = readable(model, batch)
     answer = adapter(images) if len(images) else None
     answers = (adapter.task.take(answer, [row], len(images)) for row in range(len(images)))
     health, rows = health_fields(adapter), []

@@ -9,8 +9,10 @@ import numpy as np
 
 from driftwise.api import load
 from driftwise.core import Adapter
-from driftwise.errors import DriftwiseError
+from driftwise.core.state.storage import UnfitState
 from driftwise.models.classifier import Classifier
+
+_FLAGS = {"model": "--model and --weights", "method": "--method", "source": "--source"}
 
 
 def save_adapter(adapter: Adapter, path: Path, model: Classifier, **extra: Any) -> None:
@@ -19,7 +21,10 @@ def save_adapter(adapter: Adapter, path: Path, model: Classifier, **extra: Any) 
 
 def load_adapter(path: Path, model: Classifier, **options: Any) -> Adapter:
     """As `driftwise.load`, but refuses a state that was adapted to other input than `model` now gets."""
-    adapter = load(path, model.module, **options)
+    try:
+        adapter = load(path, model.module, **options)
+    except UnfitState as error:
+        raise with_flags_as_remedy(error) from error
     now = json.loads(json.dumps(asdict(model.preprocessing)))
     then = dict(adapter.extra.get("preprocessing", {}))
     if not then and adapter.intake.normalization is not None:  # Saved from Python, which tells no more than this.
@@ -29,7 +34,10 @@ def load_adapter(path: Path, model: Classifier, **options: Any) -> Adapter:
     if changed := [
         f"{name} was {then[name]}, and is now {now[name]}" for name in now if then.get(name, now[name]) != now[name]
     ]:
-        raise DriftwiseError(
-            f"{path} was made with other preprocessing: {'; '.join(changed)}. Give the same flags as then."
-        )
+        cause = f"{path} was made with other preprocessing: {'; '.join(changed)}"
+        raise UnfitState(cause, "Give the same flags as then")
     return adapter
+
+
+def with_flags_as_remedy(error: UnfitState) -> UnfitState:
+    return UnfitState(error.cause, f"Give the same {_FLAGS.get(error.argument, 'flags')} as then")

@@ -13,11 +13,11 @@ from driftwise.data import Unlabelled
 from driftwise.data.images import to_pil
 from driftwise.data.readers.manifest import MANIFEST_SUFFIXES
 from driftwise.data.stream import check_batch_size
+from driftwise.deploy.adaptation import Adaptation, adapter_arguments
 from driftwise.deploy.assess.comparison import Comparison
 from driftwise.deploy.assess.conclusion import conclude
 from driftwise.deploy.assess.field_images import folder_of, in_class_folders, without_class_order
 from driftwise.deploy.assess.folder import Record, picture_name
-from driftwise.deploy.predict import Adaptation, adapter_arguments
 from driftwise.errors import DriftwiseError
 from driftwise.models import Classifier
 from driftwise.runs.overlays import with_overlay
@@ -48,8 +48,6 @@ def assess_files(
 ) -> tuple[Record, dict[str, bytes]]:
     """The record, and the examples' pictures by their names in its folder."""
     check_batch_size(batch_size := (1 if model.dense else 10) if batch_size is None else batch_size)
-    if how.source_domains and not how.source:
-        raise DriftwiseError("--source-domains chooses among the domains of --source. Give that too.")
     if shuffle and images.items is None:
         raise DriftwiseError("A video's frames cannot be shuffled. Leave out --shuffle.")
     kind, options, labelled = adapter_arguments(model, how)

@@ -2,13 +2,26 @@
 
 import asyncio
 import hmac
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
-from driftwise.deploy.serve.limits import UPLOAD_SECONDS, Limits, Refusal
+from driftwise.deploy.serve.limits import STOPPING, UPLOAD_SECONDS, Limits, Refusal
+
+# An upload has stalled if it takes longer than this for so many bytes.
+_STALL_SECONDS, _STALL_BYTES = 1.0, 10_000
+
+
+@dataclass(eq=False)
+class Place:
+    stream: str | None = None
+    upload: asyncio.Timeout | None = None
+    """While the body is arriving."""
+    stalls_at: float = 0
 
 
 class Admission:
@@ -16,7 +29,8 @@ class Admission:
 
     def __init__(self, limits: Limits, token: str | None) -> None:
         self._limits, self._token = limits, token
-        self.admitted = 0
+        self.stopping = False
+        self.places: set[Place] = set()
         """Requests that are being received, are waiting or are being answered."""
 
     async def authorize(self, request: Request) -> None:
@@ -29,30 +43,66 @@ class Admission:
             raise Refusal(403, "A server without a token takes no requests from web pages. Start it with a token.")
 
     @contextmanager
-    def place(self) -> Iterator[None]:
+    def place(self, stream: str | None = None) -> Iterator[Place]:
         """A place in the queue. It is taken before the body is read, so the queue's limit bounds memory too."""
-        if self.admitted >= self._limits.queue:
-            raise Refusal(
-                503, f"The queue is full, with {self.admitted:,} requests. Try again soon, or skip the frame."
-            )
-        self.admitted += 1
+        if self.stopping:
+            raise Refusal(503, STOPPING)
+        place = Place()
+        if stream is not None:
+            self.assign(place, stream)
+        if not self._has_room(self.places, most := self._limits.queue):
+            raise Refusal(503, f"The queue is full, with {most:,} requests. Try again soon, or skip the frame.")
+        self.places.add(place)
         try:
-            yield
+            yield place
         finally:
-            self.admitted -= 1
+            self.places.discard(place)
 
-    async def body(self, request: Request) -> bytes:
+    def assign(self, place: Place, stream: str) -> None:
+        """One camera that sends too fast must leave room for the others."""
+        share = -(-self._limits.queue // 2)
+        if not self._has_room({other for other in self.places if other.stream == stream}, share):
+            raise Refusal(429, f"The stream {stream!r} has {share:,} requests waiting. Await replies, or skip frames.")
+        place.stream = stream
+
+    def stop(self) -> None:
+        self.stopping = True
+        for place in self.places:
+            _end_upload(place)
+
+    async def body(self, request: Request, place: Place) -> bytes:
         if request.headers.get("content-encoding", "identity").lower() != "identity":
             raise Refusal(415, "The body is compressed. Send it without Content-Encoding.")
         self._limits.check_body(int(request.headers.get("content-length", 0)))
         received = bytearray()
         try:
-            async with asyncio.timeout(UPLOAD_SECONDS):
+            async with asyncio.timeout(UPLOAD_SECONDS) as place.upload:
+                place.stalls_at = time.monotonic() + _STALL_SECONDS
                 async for chunk in request.stream():
+                    if len(received) % _STALL_BYTES + len(chunk) >= _STALL_BYTES:
+                        place.stalls_at = time.monotonic() + _STALL_SECONDS
                     received += chunk
                     self._limits.check_body(len(received))
         except TimeoutError:
-            raise Refusal(408, f"The body did not arrive within {UPLOAD_SECONDS:g} seconds. Send it again.") from None
+            slow = Refusal(408, "The body arrived too slowly. Send it again.")
+            raise Refusal(503, STOPPING) if self.stopping else slow from None
         except ClientDisconnect:
             raise Refusal(400, "The connection closed before the body was whole. Send it again.") from None
+        finally:
+            place.upload = None
         return bytes(received)
+
+    def _has_room(self, places: set[Place], most: int) -> bool:
+        """A stalled upload keeps its place only until another request needs it."""
+        if len(places) < most:
+            return True
+        stalled = next((place for place in places if place.upload and place.stalls_at <= time.monotonic()), None)
+        if stalled:
+            _end_upload(stalled)
+            self.places.remove(stalled)
+        return stalled is not None
+
+
+def _end_upload(place: Place) -> None:
+    if place.upload and not place.upload.expired():
+        place.upload.reschedule(0)

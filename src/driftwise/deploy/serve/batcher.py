@@ -4,7 +4,10 @@ A batch takes at most one request from each stream, the oldest. So a stream keep
 whether the server is busy or idle.
 """
 
+import math
 import threading
+import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -12,10 +15,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from driftwise.deploy.serve.decoding import Payload, model_input
-from driftwise.deploy.serve.limits import Refusal
+from driftwise.deploy.serve.limits import STOPPING, Refusal
 from driftwise.deploy.serve.service import Reply, Service, Step
+from driftwise.errors import DriftwiseError
 
 _DECODERS = 4
+# Saves and a stop wait for the running batch, so it takes no more images than fit into about this time.
+_BATCH_SECONDS = 0.5
+_IDLE_SECONDS = 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,9 +44,12 @@ class Batcher:
         """Calls of the adapter so far."""
         self.images = 0
         """The images in those calls."""
-        self._waiting: list[_Job] = []
+        self._image_seconds = 1.0
+        self._waiting: dict[str, deque[_Job]] = {}
+        """The streams, in the order of their turns."""
         self._arrived = threading.Condition()
-        self._stopping = False
+        self._deadline: float | None = None
+        """Once stopping: when the last batch may begin."""
         self._thread = threading.Thread(target=self._work, name="driftwise-adapter")
 
     @property
@@ -53,11 +63,19 @@ class Batcher:
         try:
             yield
         finally:
-            with self._arrived:
-                self._stopping = True
-                self._arrived.notify()
-            self._thread.join()
-            self.service.save_all()
+            self.stop(math.inf)
+            self.service.saver.save()
+        if failing := self.service.saver.failing:
+            raise DriftwiseError(
+                f"{len(failing):,} streams could not be saved, and will go on from their earlier states. "
+                f"Make sure that {self.service.folder.path} can be written."
+            )
+
+    def stop(self, seconds: float) -> None:
+        """Take no more requests, and save. Answer those that wait until `seconds` from now, and refuse the rest."""
+        with self._arrived:
+            self._deadline = time.monotonic() + seconds
+        self._thread.join()
 
     def predict(self, stream: str, payload: Payload, starts: bool = False, ends: bool = False) -> Future[Reply]:
         self.service.check_room(stream)
@@ -68,41 +86,43 @@ class Batcher:
         return self._add(_Job(stream, action=action))
 
     def _add(self, job: _Job) -> Future[Any]:
-        share = -(-self.service.limits.queue // 2)
         with self._arrived:
-            # One camera that sends too fast must leave room for the others.
-            if sum(other.stream == job.stream for other in self._waiting) >= share:
-                raise Refusal(
-                    429, f"The stream {job.stream!r} has {share:,} requests waiting. Wait for replies, or skip frames."
-                )
-            self._waiting.append(job)
+            if self._deadline is not None:
+                raise Refusal(503, STOPPING)
+            self._waiting.setdefault(job.stream, deque()).append(job)
             self._arrived.notify()
         return job.outcome
 
     def _work(self) -> None:
         with ThreadPoolExecutor(_DECODERS, "driftwise-decoder") as decoders:
-            while (jobs := self._take()) is not None:
-                self._run([job for job in jobs if job.outcome.set_running_or_notify_cancel()], decoders)
-                self.service.save_next()
+            while self._deadline is None:
+                self._run(self._take(), decoders)
+                self.service.saver.start_due()
+            self.service.saver.save()
+            while self._waiting and time.monotonic() < self._deadline:
+                self._run(self._take(), decoders)
+        while self._waiting:
+            for job in self._take():
+                job.outcome.set_exception(Refusal(503, STOPPING))
 
-    def _take(self) -> list[_Job] | None:
-        """Whatever is waiting, with no pause for more; nothing if only a save is due; None when it is time to stop."""
+    def _take(self) -> list[_Job]:
+        """Whatever is waiting, with no pause for more. Nothing after a short wait, so that saves go on while idle."""
+        taken: list[_Job] = []
+        room = min(self.service.limits.batch, _BATCH_SECONDS / self._image_seconds)
         with self._arrived:
-            self._arrived.wait_for(lambda: self._waiting or self._stopping, self.service.seconds_to_save())
-            if self._stopping and not self._waiting:
-                return None
-            taken: dict[str, _Job] = {}
-            room = self.service.limits.batch
-            for job in self._waiting:
-                if job.stream not in taken:
-                    if taken and len(job.payload) > room:
-                        break
-                    taken[job.stream] = job
-                    room -= len(job.payload)
-            self._waiting = [job for job in self._waiting if taken.get(job.stream) is not job]
-            return list(taken.values())
+            self._arrived.wait_for(lambda: self._waiting, _IDLE_SECONDS)
+            for stream, jobs in list(self._waiting.items()):
+                room -= len(jobs[0].payload)
+                if taken and room < 0:
+                    break
+                taken.append(jobs.popleft())
+                del self._waiting[stream]
+                if jobs:
+                    self._waiting[stream] = jobs
+        return [job for job in taken if job.outcome.set_running_or_notify_cancel()]
 
     def _run(self, jobs: Sequence[_Job], decoders: ThreadPoolExecutor) -> None:
+        began = time.perf_counter()
         # Images are decoded only now, so that the queue holds small files and not large tensors.
         rules = (self.service.model.preprocessing, self.service.limits)
         decoded = {job: decoders.submit(model_input, job.payload, *rules) for job in jobs if job.action is None}
@@ -127,6 +147,9 @@ class Batcher:
                     job.outcome.set_exception(outcome)
                 else:
                     job.outcome.set_result(outcome)
+        if images := sum(len(job.payload) for job in steps):
+            # It falls slowly, since one image can take several times as long as the last.
+            self._image_seconds = max((time.perf_counter() - began) / images, 0.8 * self._image_seconds)
 
 
 def _of_one_size(steps: dict[_Job, Step], most_pixels: int) -> Iterator[list[_Job]]:

@@ -1,5 +1,6 @@
 """Turning what a request carries into the model's input."""
 
+import math
 from collections.abc import Sequence
 from io import BytesIO
 
@@ -24,7 +25,7 @@ def model_input(payload: Payload, preprocessing: Preprocessing, limits: Limits) 
         batch = _checked(payload, preprocessing, limits)
         size = batch.shape[2], batch.shape[3]
         return batch, [Placement(size, size, size)] * len(batch)
-    limits.check_pixels(sum(map(_pixels, payload)))
+    limits.check_pixels(sum(_pixels(file, preprocessing) for file in payload))
     pictures = [open_image(BytesIO(file), "in the request") for file in payload]
     images = list(map(preprocessing, pictures))
     if len({image.shape for image in images}) > 1:
@@ -37,11 +38,11 @@ def input_shape(preprocessing: Preprocessing) -> list[int]:
     return [-1, preprocessing.channels, *(preprocessing.input_size or (-1, -1))]
 
 
-def _pixels(file: bytes) -> int:
-    """From the header alone, since a small file can unpack to a huge image."""
+def _pixels(file: bytes, preprocessing: Preprocessing) -> int:
+    """From the header alone, since a small file can unpack, or be resized, to a huge image."""
     try:
         with Image.open(BytesIO(file), formats=_FORMATS) as image:
-            return image.width * image.height
+            return max(map(math.prod, preprocessing.placement(image)))
     except Image.DecompressionBombError as error:
         raise Refusal(413, "The image is far past the limit on pixels. Scale it down.") from error
     except Exception as error:  # Pillow's readers raise many kinds on damaged files.

@@ -8,6 +8,7 @@ from driftwise.errors import DriftwiseError
 LONGEST_NAME = 64
 """In bytes of UTF-8. Each may take three characters in a file's name, which has room for 255."""
 UPLOAD_SECONDS = 30.0
+STOPPING = "The server is stopping, and has not used this request. Send it again later."
 
 
 class Refusal(DriftwiseError):
@@ -50,8 +51,8 @@ class Limits:
         if count > self.pixels:
             raise Refusal(
                 413,
-                f"The request has {count:,} pixels, past the limit of {self.pixels:,}. Scale it down, or raise "
-                "--max-pixels.",
+                f"The request has {count:,} pixels as sent or once resized, past the limit of {self.pixels:,}. Scale "
+                "it down, crop it, or raise --max-pixels.",
             )
 
     def check_streams(self, count: int) -> None:

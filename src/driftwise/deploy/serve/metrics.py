@@ -25,11 +25,11 @@ class ServerMetrics(Collector):
         service = self._batcher.service
         records = service.records.copy()
         yield GaugeMetricFamily("driftwise_streams", "Streams that have a state.", len(records))
-        yield GaugeMetricFamily("driftwise_queue", "Requests that await their reply.", self._admission.admitted)
+        yield GaugeMetricFamily("driftwise_queue", "Requests that await their reply.", len(self._admission.places))
         yield CounterMetricFamily("driftwise_batches", "Calls of the adapter.", self._batcher.passes)
         yield CounterMetricFamily("driftwise_batch_images", "Images in those calls.", self._batcher.images)
-        yield CounterMetricFamily("driftwise_failed_saves", "States that could not be written.", service.failed_saves)
-        yield CounterMetricFamily("driftwise_damaged_files", "States that could not be read.", service.damaged_files)
+        yield CounterMetricFamily("driftwise_failed_saves", "States that could not be written.", service.saver.failures)
+        yield CounterMetricFamily("driftwise_damaged_files", "States that were damaged.", service.folder.damaged_files)
         gauges: dict[str, GaugeMetricFamily] = {}
         for name, record in records.items():
             for field, value in {"images": record.images, **record.health}.items():

@@ -17,11 +17,10 @@ from driftwise.deploy.serve.metrics import RequestMetrics, ServerMetrics
 from driftwise.deploy.serve.service import Record
 from driftwise.errors import DriftwiseError
 
-_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 503: {"Retry-After": "1"}}
 
 
-def make_app(batcher: Batcher, model_name: str, token: str | None) -> FastAPI:
-    admission = Admission(batcher.service.limits, token)
+def make_app(batcher: Batcher, admission: Admission, model_name: str) -> FastAPI:
     registry = ServerMetrics(batcher, admission).registry
     # FastAPI's own documentation pages would load scripts from other hosts.
     app = FastAPI(openapi_url=None, redirect_slashes=False)
@@ -40,8 +39,9 @@ def make_app(batcher: Batcher, model_name: str, token: str | None) -> FastAPI:
     # These need no token, since a load balancer's probes have none.
     @app.get("/v2/health/live")
     @app.get("/v2/health/ready")
-    async def health() -> Response:
-        return JSONResponse({"live": batcher.alive, "ready": batcher.alive}, 200 if batcher.alive else 503)
+    async def health(request: Request) -> Response:
+        state = {"live": batcher.alive, **_readiness(batcher, admission)}
+        return JSONResponse(state, 200 if state[request.url.path.rpartition("/")[2]] else 503)
 
     return app
 
@@ -52,8 +52,8 @@ def _stream_routes(batcher: Batcher, admission: Admission) -> APIRouter:
     @routes.post("/streams/{name:path}/predict")
     async def predict(name: str, request: Request) -> Response:
         service.check_room(name := stream_name(name))
-        with admission.place():
-            reply = await asyncio.wrap_future(batcher.predict(name, [await admission.body(request)]))
+        with admission.place(name) as place:
+            reply = await asyncio.wrap_future(batcher.predict(name, [await admission.body(request, place)]))
         return JSONResponse(reply.rows[0])
 
     @routes.get("/streams")
@@ -66,14 +66,14 @@ def _stream_routes(batcher: Batcher, admission: Admission) -> APIRouter:
 
     @routes.post("/streams/{name:path}/reset")
     async def reset(name: str) -> Response:
-        with admission.place():
-            await asyncio.wrap_future(batcher.apply(stream_name(name), service.reset))
+        with admission.place(stream := stream_name(name)):
+            await asyncio.wrap_future(batcher.apply(stream, service.reset))
         return JSONResponse({"reset": name})
 
     @routes.delete("/streams/{name:path}")
     async def drop(name: str) -> Response:
-        with admission.place():
-            await asyncio.wrap_future(batcher.apply(stream_name(name), service.drop))
+        with admission.place(stream := stream_name(name)):
+            await asyncio.wrap_future(batcher.apply(stream, service.drop))
         return JSONResponse({"dropped": name})
 
     return routes
@@ -89,7 +89,7 @@ def _protocol_routes(batcher: Batcher, admission: Admission, model_name: str) ->
 
     @routes.get("/v2")
     async def server_metadata() -> Response:
-        extensions = ["binary_tensor_data", "sequence", "sequence(string_id)"]
+        extensions = ["binary_tensor_data", "classification", "sequence", "sequence(string_id)"]
         return JSONResponse({"name": "driftwise", "version": __version__, "extensions": extensions})
 
     async def model_metadata(request: Request) -> Response:
@@ -98,21 +98,29 @@ def _protocol_routes(batcher: Batcher, admission: Admission, model_name: str) ->
 
     async def model_ready(request: Request) -> Response:
         check_model(request)
-        return JSONResponse({"name": model_name, "ready": batcher.alive}, 200 if batcher.alive else 503)
+        state = {"name": model_name, **_readiness(batcher, admission)}
+        return JSONResponse(state, 200 if state["ready"] else 503)
 
     async def infer(request: Request) -> Response:
         check_model(request)
-        with admission.place():
-            body = await admission.body(request)
+        with admission.place() as place:
+            body = await admission.body(request, place)
             asked = protocol.read_request(body, request.headers.get(protocol.HEADER_LENGTH), service)
+            admission.assign(place, asked.stream)
             reply = await asyncio.wrap_future(batcher.predict(asked.stream, asked.payload, asked.starts, asked.ends))
-        return protocol.write_response(asked, reply, model_name)
+        return protocol.write_response(asked, reply, model_name, service.model.classes)
 
     for model in ("/v2/models/{model}", "/v2/models/{model}/versions/{version}"):
         routes.get(model)(model_metadata)
         routes.get(f"{model}/ready")(model_ready)
         routes.post(f"{model}/infer")(infer)
     return routes
+
+
+def _readiness(batcher: Batcher, admission: Admission) -> dict[str, Any]:
+    if batcher.service.saver.failing:
+        return {"ready": False, "error": "Streams cannot be saved. The server's log has the cause."}
+    return {"ready": batcher.alive and not admission.stopping}
 
 
 def _described(name: str, record: Record) -> dict[str, Any]:
