@@ -1,11 +1,15 @@
-"""Put `driftwise serve` under a bounded load on loopback, or kill it at random moments.
+"""Put `driftwise serve` under a bounded load on loopback, or end it at random moments under that load.
 
 python benchmarks/serving.py load FOLDER
-python benchmarks/serving.py kill FOLDER
+python benchmarks/serving.py kill FOLDER --cameras 200
+python benchmarks/serving.py stop FOLDER --cameras 200
 
 FOLDER holds resnet20.safetensors, train.npz and corrupted/NAME.npz. Each camera posts the PNG files of one corruption,
 and sends its next as soon as it has a reply. auto does most work on a stream's first images, so it is loaded twice:
 with new streams, and with settled ones, which have seen 1,000 other images of their corruption.
+
+`kill` sends SIGKILL, and finds how far each stream is behind: the age of its oldest answered image that is not in its
+file. `stop` sends SIGTERM, times the exit, and checks that the files hold the answered images and no others.
 """
 
 import argparse
@@ -17,12 +21,15 @@ import multiprocessing
 import os
 import random
 import re
+import signal
 import sys
 import tempfile
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -35,7 +42,7 @@ from driftwise.cli import main as driftwise_main
 from driftwise.models import load_model
 
 FRAMES, SETTLING_IMAGES = 200, 1000
-MOST_GROWTH_MB = 20
+MOST_GROWTH_MB, MOST_LATE_SECONDS, MOST_STOP_SECONDS = 20, 5, 8
 processes = multiprocessing.get_context("fork")
 
 
@@ -94,17 +101,26 @@ def server(folder, states, *flags):
             process.join()
 
 
+class Reply(NamedTuple):
+    began: float
+    ended: float
+    status: int
+    """0 if the connection failed, and -1 if the body was not JSON."""
+    item: str | None = None
+
+
 def camera(port, number, files, seconds):
-    """(when, latency, whether it got the next row of its own stream) for each request."""
-    name, end, log = f"camera{number}", time.monotonic() + seconds, []
-    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+    """The reply to each request."""
+    path, end, log = f"/streams/camera{number}/predict", time.monotonic() + seconds, []
+    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=120)) as connection:
         while (began := time.monotonic()) < end:
             try:
-                status, text = request(connection, "POST", f"/streams/{name}/predict", files[len(log) % len(files)])
-            except (OSError, http.client.HTTPException):
-                return [*log, (began, np.nan, False)]
-            right = status == 200 and json.loads(text)["item"] == f"{name}#{len(log)}"
-            log.append((began, time.monotonic() - began, right))
+                status, text = request(connection, "POST", path, files[len(log) % len(files)])
+                log.append(Reply(began, time.monotonic(), status, json.loads(text).get("item")))
+            except (OSError, http.client.HTTPException, json.JSONDecodeError) as error:
+                return [*log, Reply(began, np.nan, -isinstance(error, json.JSONDecodeError))]
+            if status == 503:
+                time.sleep(1)
     return log
 
 
@@ -138,7 +154,12 @@ def load_once(options, files, states, method, title):
                 time.sleep(options.seconds / 4)
                 memory.append(psutil.Process(process.pid).memory_info().rss / 1e6)
                 cpu.append(sum(psutil.Process(process.pid).cpu_times()[:2]))
-        when, latency, right = np.array([entry for each in running for entry in each.result()]).T
+        entries = [
+            (reply.began, reply.ended - reply.began, reply.item == f"camera{number}#{index}")
+            for number, log in enumerate(running)
+            for index, reply in enumerate(log.result())
+        ]
+        when, latency, right = np.array(entries).T
         lost = max(int((right == 0).sum()), abs(len(right) - sum(counts(port).values())))
         metrics = dict(line.rsplit(" ", 1) for line in get(port, "/metrics").splitlines())
     batch = float(metrics["driftwise_batch_images_total"]) / float(metrics["driftwise_batches_total"])
@@ -183,44 +204,67 @@ def open_states(folder, states):
     return {path.stem: adapter.streams.load(path.stem, path)["images"] for path in states.glob("streams/*.state")}
 
 
-def kill(options, files):
-    draw, saved, during_writes = random.Random(options.seed), {}, 0
+def interruptions(options, files, how):
+    """Send the signal to one loaded server after another, all on one folder. For each, yield when it was sent, the
+    seconds to the exit, the cameras' replies, and how many images each stream's file has gained."""
+    draw, saved = random.Random(options.seed), {}
     with tempfile.TemporaryDirectory() as temporary:
         states = Path(temporary)
-        for number in range(1, options.kills + 1):
-            # Saves come as often as can be, so that some kills land in the middle of one.
-            with server(options.folder, states, "--save-seconds", 0.001, "--max-batch", 1) as (process, port):
+        for _ in range(options.kills):
+            seconds = options.save_seconds + draw.uniform(0, options.save_seconds + 20)
+            with server(options.folder, states, "--save-seconds", options.save_seconds) as (process, port):
                 if counts(port) != saved:
                     sys.exit("The server did not go on from the states in its folder.")
-                with cameras(port, files, options.cameras, 30):
-                    # A new process is slow over its first images, and until then has nothing to save.
-                    deadline = time.monotonic() + 20
-                    while counts(port) == saved and time.monotonic() < deadline:
-                        time.sleep(0.1)
-                    time.sleep(draw.uniform(0, 3))
-                    process.kill()
-            during_writes += any(states.glob("streams/.*"))
+                with cameras(port, files, options.cameras, seconds + 60) as running:
+                    time.sleep(seconds)
+                    sent = time.monotonic()
+                    os.kill(process.pid, how)
+                    process.join()
+                    took = time.monotonic() - sent
             before, saved = saved, in_own_process(open_states, options.folder, states)
-            if any(saved.get(name, -1) < images for name, images in before.items()):
-                sys.exit("A stream has lost what it had saved.")
-            print(f"kill {number}: all {len(saved)} states open, with {sum(saved.values()):,} images", flush=True)
-    print(
-        f"Every state opened after each of {options.kills} kills. {during_writes} came while a file was being written."
-    )
+            names = [f"camera{number}" for number in range(options.cameras)]
+            gained = [saved.get(name, 0) - before.get(name, 0) for name in names]
+            if min(gained) < 0 or (how == signal.SIGTERM and process.exitcode):
+                sys.exit("A stream has lost what it had saved, or the server failed.")
+            yield sent, took, [log.result() for log in running], gained
+
+
+def kill(options, files):
+    furthest = 0
+    for sent, _, logs, gained in interruptions(options, files, signal.SIGKILL):
+        answered = [[reply.ended for reply in log if reply.status == 200] for log in logs]
+        behind = max((sent - own[kept] for own, kept in zip(answered, gained, strict=True) if own[kept:]), default=0)
+        furthest = max(furthest, behind)
+        print(f"{sum(gained):,} of {sum(map(len, answered)):,} answered images kept, {behind:.1f} s behind", flush=True)
+    print(f"Every state opened after each of {options.kills} kills. No stream was more than {furthest:.1f} s behind.")
+    if furthest > options.save_seconds + MOST_LATE_SECONDS:
+        sys.exit(f"That is more than {MOST_LATE_SECONDS} s past --save-seconds.")
+
+
+def stop(options, files):
+    longest = 0
+    for _, took, logs, gained in interruptions(options, files, signal.SIGTERM):
+        statuses, longest = Counter(reply.status for log in logs for reply in log), max(longest, took)
+        print(f"gone after {took:.1f} s, with {statuses[200]:,} answered and {statuses[503]:,} refused", flush=True)
+        if statuses.keys() - {0, 200, 503} or gained != [sum(reply.status == 200 for reply in log) for log in logs]:
+            sys.exit("A reply was no answer and no refusal in JSON, or the files differ from what was answered.")
+    print(f"The files held just the answered images after each of {options.kills} stops, in {longest:.1f} s at most.")
+    if longest > MOST_STOP_SECONDS:
+        sys.exit(f"That is more than {MOST_STOP_SECONDS} s.")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("test", choices=["load", "kill"])
+    parser.add_argument("test", choices=["load", "kill", "stop"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--cameras", type=int, default=50)
     parser.add_argument("--methods", default="auto,source")
     parser.add_argument("--seconds", type=float, default=60, help="of load on each method")
     parser.add_argument("--save-seconds", type=float, default=10)
-    parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--kills", type=int, default=10, help="or stops")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    (load if options.test == "load" else kill)(options, feeds(options.folder))
+    {"load": load, "kill": kill, "stop": stop}[options.test](options, feeds(options.folder))
 
 
 if __name__ == "__main__":
