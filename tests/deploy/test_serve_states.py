@@ -1,6 +1,8 @@
 """What a server keeps on disk, and what it makes of its folder at the next start."""
 
 import errno
+import json
+import shutil
 import threading
 import time
 from dataclasses import replace
@@ -8,11 +10,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from pictures import write_classes
+from pictures import dark_images, write_classes
 from PIL import Image
-from servers import NOISY, TENT, counts, fill, make_service, serving, tent, until
+from servers import NOISY, TENT, counts, fill, make_service, png, serving, tent, until
 from state_headers import as_released, edit_header
-from tiny import trained_net
+from tiny import stream_data, trained_net
 
 import driftwise
 from driftwise import DriftwiseError, DriftwiseWarning
@@ -213,3 +215,19 @@ def test_a_write_under_way_does_not_bring_a_dropped_stream_back(tmp_path, monkey
     service.saver.start_due()
     service.drop("a")
     assert written.is_set() and counts(tmp_path) == {}
+
+
+def test_the_second_releases_folder_goes_on_behind_every_route_that_it_had(tmp_path):
+    shutil.copytree(Path(__file__).with_name("states-format-2"), folder := tmp_path / "states")
+    routes = json.loads((Path(__file__).parents[1] / "released_surface_2.json").read_text())["routes"]
+    with serving(folder, how=Adaptation()) as client:
+        assert client.streams() == {"Yard": 100, "gate": 1}
+        rows = [client.predict("Yard", image) for image in dark_images()]
+        labels = stream_data()[1][30:].flatten()
+        frozen = (trained_net()(dark_images()).argmax(1) == labels).float().mean()
+        assert (torch.tensor([row["prediction"] for row in rows]) == labels).float().mean() > frozen + 0.1
+        assert (rows[-1]["item"], rows[-1]["status"]) == ("Yard#199", "adapting")
+        tensor = {"name": "images", "shape": [1, *NOISY.shape[1:]], "datatype": "FP32", "data": NOISY[:1].tolist()}
+        bodies = {"predict": png(NOISY[0]), "infer": json.dumps({"inputs": [tensor], "parameters": {"sequence_id": 1}})}
+        for method, path in map(str.split, routes):
+            assert client(method, path.replace("driftwise", "tiny"), bodies.get(path.split("/")[-1]))[0] == 200, path
