@@ -18,6 +18,7 @@ from driftwise.data.readers.common import UnfitOption, entries, existing, suffix
 from driftwise.data.readers.datasets import read_datasets
 from driftwise.data.readers.folders import read_folders
 from driftwise.data.readers.manifest import MANIFEST_SUFFIXES, Columns, is_manifest, read_manifest
+from driftwise.data.readers.yolo import YAML_SUFFIXES
 from driftwise.data.scenes import read_boxes, read_images, read_masks
 from driftwise.data.text import split_names
 from driftwise.errors import DriftwiseError
@@ -103,7 +104,9 @@ def read_beside(data: str, columns: Columns, **options: Any) -> Data:
 
 def read_source_images(path: str, domains: Sequence[str] = (), domain_field: str | None = None) -> Domain:
     """A segmenter's or detector's source data, of which only the images are needed."""
-    return read_images(existing(path), domain_field).select(domains).joined()
+    data = read_images(existing(path), domain_field)
+    has_training_split = suffix(str(path)) in YAML_SUFFIXES and any(each.name == "train" for each in data.domains)
+    return data.select(domains or ["train"] * has_training_split).joined()
 
 
 def _dense_reader(data: Any, task: str) -> tuple[Callable[..., Data], tuple[str, ...]]:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,13 +16,17 @@ from driftwise.data.readers.common import entries, existing, file_domain, find_i
 from driftwise.data.readers.layouts import IMAGE_FOLDERS, MASK_FOLDERS, paired, parts_with_images, subfolder
 from driftwise.data.readers.mask_folders import with_masks
 from driftwise.data.readers.voc import with_voc_boxes
-from driftwise.data.text import name_key, read_text
+from driftwise.data.readers.yolo import YAML_SUFFIXES, DataYaml, description_near, label_files, with_yolo_boxes
+from driftwise.data.text import listing, name_key, read_text
 from driftwise.errors import DriftwiseError
 
 _FOR_A_SEGMENTER = (
     "a folder with images/ and masks/, a folder of images with --masks, Pascal VOC's folder or a COCO file"
 )
-_FOR_A_DETECTOR = "a COCO .json file, or Pascal VOC's folder with JPEGImages/ and Annotations/"
+_FOR_A_DETECTOR = (
+    "a COCO .json file, YOLO's data.yaml or its folder with images/ and labels/, or Pascal VOC's folder with "
+    "JPEGImages/ and Annotations/"
+)
 
 
 @dataclass(frozen=True)
@@ -73,15 +77,31 @@ def read_boxes(path: Path, ignore: tuple[str, ...] = (), domain_field: str | Non
     if file := _coco_file(path):
         return read_scenes(file, "boxes", ignore, domain_field)[0]
     images = _images(path, domain_field, _FOR_A_DETECTOR)
-    if next(images.root.rglob("*.[xX][mM][lL]"), None) is None:
-        raise DriftwiseError(f"There are no boxes for the images in {path}. Give {_FOR_A_DETECTOR}.")
+    if suffix(path.name) in YAML_SUFFIXES or next(images.root.rglob("*.[xX][mM][lL]"), None) is None:
+        return _with_text_labels(images, path, ignore)
     files = images.partners(None, ("annotations", "labels"), (".xml",), "annotation")
     return with_voc_boxes(images.data, images.root, files, ignore)
 
 
 def read_images(path: Path, domain_field: str | None = None) -> Data:
     """The images alone, as source data. Masks beside them are not taken for images."""
-    return _images(path, domain_field, "a folder of images or a COCO .json file").data
+    return _images(path, domain_field, "a folder of images, a COCO .json file or YOLO's data.yaml").data
+
+
+def _with_text_labels(images: _Images, path: Path, ignore: tuple[str, ...]) -> Data:
+    items = [item for domain in images.data.domains for item in domain.items]
+    files = dict(zip(items, label_files([images.root.absolute() / item for item in items]), strict=True))
+    if not (first := next(filter(None, files.values()), None)):
+        raise DriftwiseError(f"There are no boxes for the images in {path}. Give {_FOR_A_DETECTOR}.")
+    is_described = suffix(path.name) in YAML_SUFFIXES
+    labelled = [domain for domain in images.data.domains if any(files[item] for item in domain.items)]
+    left_out = [domain.name for domain in images.data.domains if domain not in labelled]
+    data = replace(images.data, domains=tuple(labelled))
+    data = data.noting(f"There are no label files for {listing(left_out)}, so it is left out." if left_out else None)
+    files = {item: files[item] for domain in labelled for item in domain.items}
+    data = with_yolo_boxes(data, files, path if is_described else description_near(first), ignore)
+    names = [domain.name for domain in data.domains]
+    return data.select(source="train") if is_described and "train" in names and len(names) > 1 else data
 
 
 def _real(folders: Sequence[Path | None]) -> set[Path]:
@@ -104,12 +124,14 @@ def _images(path: Path, domain_field: str | None, forms: str, masks: Path | None
         raise DriftwiseError(f"--domain-field applies to COCO files, and {path} is none. Leave it out.")
     if suffix(path.name) == ".txt" and path.resolve().parent.parent.name == "ImageSets":
         return _voc_list(path)
+    if suffix(path.name) in YAML_SUFFIXES:
+        return _yolo_splits(path)
     if not path.is_dir():
         raise DriftwiseError(f"Cannot read whole images from {path}. Give {forms}.")
     domains, homes, notes = [], {}, []
     for part in parts_with_images(path) or [path]:
         home = subfolder(part, IMAGE_FOLDERS) or part
-        names, note = find_images(home, beside=(".xml",))
+        names, note = find_images(home, beside=(".xml", ".txt"))
         if masks is not None and masks.resolve() == home.resolve():
             raise DriftwiseError(f"{masks} holds the images too. Keep the masks in a folder of their own.")
         names = [name for name in names if not _is_mask(home, name, masks)]
@@ -129,6 +151,16 @@ def _images(path: Path, domain_field: str | None, forms: str, masks: Path | None
 def _is_mask(home: Path, name: str, masks: Path | None) -> bool:
     in_given = masks is not None and (home / name).resolve().is_relative_to(masks.resolve())
     return in_given or any(name_key(folder) in MASK_FOLDERS for folder in name.split("/")[:-1])
+
+
+def _yolo_splits(path: Path) -> _Images:
+    """A split that repeats an earlier one's images is left out, and val comes first."""
+    (splits, note), root = DataYaml(path).splits(), path.absolute().parent
+    names: dict[tuple[str, ...], str] = {}
+    for name in sorted(splits, key=("val", "test", "train").index):
+        names.setdefault(tuple(Path(os.path.relpath(image, root)).as_posix() for image in splits[name]), name)
+    domains = tuple(file_domain(name, root, items, np.zeros(len(items))) for items, name in names.items())
+    return _Images(Data(domains).noting(note), root, dict.fromkeys(names.values(), root))
 
 
 def _voc_list(path: Path) -> _Images:
