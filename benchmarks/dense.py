@@ -78,7 +78,7 @@ def evaluate(stream: Stream, predict: Callable[[Tensor], Any]) -> dict[str, floa
         }
 
 
-def _pixels(path: Path, size: tuple[int, int] | None = None) -> Tensor:
+def pixels(path: Path, size: tuple[int, int] | None = None) -> Tensor:
     image = Image.open(path).convert("RGB")
     image = image.resize(size[::-1], Image.Resampling.BILINEAR) if size else image
     return torch.from_numpy(np.array(image)).permute(2, 0, 1)[None].contiguous() / 255
@@ -102,7 +102,7 @@ def _unet(root: Path) -> tuple[nn.Module, Tensor]:
     """The model and its source images. It saw none of the frames that the stream shows, only their neighbours."""
 
     def images(paths: list[Path]) -> Tensor:
-        return torch.cat([_normalized(_pixels(path), unet.NORMALIZATION) for path in paths])
+        return torch.cat([_normalized(pixels(path), unet.NORMALIZATION) for path in paths])
 
     frames = [path for row, path in enumerate(_drive(root, DRIVES[0])) if row % 3]
     weights = root / "models/camvid-unet.safetensors"
@@ -122,7 +122,7 @@ def _camvid_stream(root: Path, name: str, limit: int | None) -> Stream:
 
     def frames(drive: str) -> Iterator[tuple[Tensor, Tensor]]:
         for path in _drive(root, drive)[::3][:limit]:
-            yield _normalized(_pixels(path).flip(1) if published else _pixels(path), normalization), _mask(path).long()
+            yield _normalized(pixels(path).flip(1) if published else pixels(path), normalization), _mask(path).long()
 
     def confusion(logits: Tensor, mask: Tensor) -> Tensor:
         logits = F.interpolate(logits, mask.shape[1:], mode="bilinear")
@@ -144,17 +144,17 @@ def _detr() -> nn.Module:
     return AutoModelForObjectDetection.from_pretrained("facebook/detr-resnet-50").eval()
 
 
-def _coco(root: Path, split: str) -> list[tuple[Path, list[dict]]]:
-    coco = json.loads((root / "coco/annotations.json").read_text(encoding="utf-8"))
+def coco(root: Path, split: str) -> list[tuple[Path, list[dict]]]:
+    file = json.loads((root / "coco/annotations.json").read_text(encoding="utf-8"))
     return [
-        (root / "coco/images" / image["file_name"], [a for a in coco["annotations"] if a["image_id"] == image["id"]])
-        for image in coco["images"]
+        (root / "coco/images" / image["file_name"], [a for a in file["annotations"] if a["image_id"] == image["id"]])
+        for image in file["images"]
         if image["split"] == split
     ]
 
 
-def _fog(root: Path) -> list[tuple[Path, list[dict]]]:
-    numbers = {name: number for number, name in _detr().config.id2label.items()}
+def fog(root: Path, numbers: dict[str, int]) -> list[tuple[Path, list[dict]]]:
+    """`numbers` are the category ids by name."""
 
     def annotation(element: ElementTree.Element) -> dict:
         left, top, right, bottom = (float(element.findtext(f"bndbox/{k}")) for k in ("xmin", "ymin", "xmax", "ymax"))
@@ -169,13 +169,14 @@ def _fog(root: Path) -> list[tuple[Path, list[dict]]]:
 
 def _detr_stream(root: Path, kind: str, limit: int | None) -> Stream:
     normalization = (IMAGENET_MEAN, IMAGENET_STD)
-    source = torch.cat([_pixels(path, (320, 416)) for path, _ in _coco(root, "source")[:SOURCE_IMAGES]])
+    source = torch.cat([pixels(path, (320, 416)) for path, _ in coco(root, "source")[:SOURCE_IMAGES]])
+    numbers = {name: number for number, name in _detr().config.id2label.items()}
     gain, noise = {"dark": (0.15, 0.01), "noise": (1, 0.15)}.get(kind, (1, 0))
 
     def images() -> Iterator[tuple[Tensor, Any]]:
         generator = torch.Generator().manual_seed(0)
-        for path, annotations in (_fog(root) if kind == "fog" else _coco(root, "test"))[:limit]:
-            x = _pixels(path)
+        for path, annotations in (fog(root, numbers) if kind == "fog" else coco(root, "test"))[:limit]:
+            x = pixels(path)
             x = (gain * x + noise * torch.randn(x.shape, generator=generator)).clamp(0, 1)
             yield _normalized(x, normalization), (x.shape[2:], annotations)
 
@@ -186,10 +187,10 @@ def _detr_stream(root: Path, kind: str, limit: int | None) -> Stream:
         rows = zip(labels.tolist(), boxes.tolist(), scores.tolist(), strict=True)
         return [{"category_id": label, "bbox": box, "score": score} for label, box, score in rows], annotations
 
-    return Stream(_detr(), _normalized(source, normalization), normalization, {kind: images}, detections, _coco_map)
+    return Stream(_detr(), _normalized(source, normalization), normalization, {kind: images}, detections, coco_map)
 
 
-def _coco_map(kept: list[tuple[list[dict], list[dict]]]) -> float:
+def coco_map(kept: list[tuple[list[dict], list[dict]]]) -> float:
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval
 

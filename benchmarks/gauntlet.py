@@ -19,25 +19,17 @@ from gauntlet_models import NORMALIZATION, cached, normalized
 from gauntlet_streams import FIRST, SET_ASIDE, STREAMS, WIDE, Stream
 
 import driftwise
-from driftwise.methods import Auto
-from driftwise.methods.auto.audit import Audit, Candidate
-from driftwise.methods.auto.class_means import ClassMeans
-from driftwise.methods.auto.label_memory import LabelMemory
-from driftwise.methods.auto.novelty import Novelty
-from driftwise.methods.auto.spectrum import InputFilter
+from driftwise.methods.auto.audit import Audit
+from driftwise.methods.auto.stages import STAGES
+from driftwise.methods.auto.stream_screen import StreamScreen
 from driftwise.methods.auto.window import Window
 
 GROUPS = {"first": FIRST, "wide": WIDE, "set_aside": SET_ASIDE}
 # The ablation: what to put in place of which part.
-WITHOUT = {
-    "no_audit": (Audit, "_best", lambda *_: torch.tensor(float(Candidate.ALL_LAYERS))),
-    "no_filter": (InputFilter, "retune", lambda *_: None),
-    "no_alignment": (Auto, "_statistics", lambda _, layers, __: (layers.stored_mean, layers.stored_var)),
-    "no_class_means": (ClassMeans, "calibrate", lambda *_: None),
-    "no_memory": (LabelMemory, "forward", lambda _, logits, usable: logits),
+WITHOUT = {f"no_{stage.name}": (stage, "suits", lambda _: False) for stage in STAGES} | {
+    "no_audit": (Audit, "choose", lambda audit, _: audit.choice.copy_(audit.numbers[-1])),
     "no_change_detection": (Window, "_shrink_at_change", lambda *_: None),
-    "no_novelty": (Novelty, "forward", lambda _, layouts, usable: usable.float()),
-    "no_gate": ("driftwise.methods.auto.alignment.unexplained_share", lambda *_: 1),
+    "no_novelty": (StreamScreen, "_novelty", lambda _, layouts, usable: usable.float()),
 }
 
 
@@ -49,7 +41,7 @@ def adapter_for(stream: Stream, variant: str, seed: int) -> Iterator[driftwise.A
     source = None if variant == "no_source" else (normalized(stream.source.pixels), stream.source.labels)
     with ExitStack() as patches:
         if patch := WITHOUT.get(variant):
-            patches.enter_context((mock.patch if len(patch) == 2 else mock.patch.object)(*patch))
+            patches.enter_context(mock.patch.object(*patch))
         yield driftwise.adapt(
             stream.model, method, source=source, normalization=NORMALIZATION, seed=seed, guard=bool(guard)
         )

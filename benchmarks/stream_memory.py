@@ -12,11 +12,11 @@ import warnings
 
 import psutil
 import torch
+from driftwise.methods.auto.constants import CONSTANTS
 from torch.nn import functional as F
 from torchvision.models import resnet18
 
 import driftwise
-from driftwise.methods.auto.constants import CONSTANTS
 
 MOST_MB = 1
 
@@ -48,7 +48,7 @@ def main() -> None:
             adapter(0.3 * pictures(2, options.size), stream=f"camera{number}")
     each = (process.memory_info().rss - before) / options.streams / 1e6
     # Memory that was freed before the start can be used again, so the tensors are counted too.
-    state = adapter._streams["camera0"]
+    state = adapter.stream_states["camera0"]
     tensors = sum(tensor.nbytes for part in (state.current, state.healthy) for tensor in part.values()) / 1e6
     print(f"{options.streams} streams add {each:.2f} MB of resident memory each. One's tensors take {tensors:.2f} MB.")
     if max(each, tensors) > MOST_MB:

@@ -3,23 +3,22 @@
 import os
 from typing import Any
 
-from torch import nn
-
 from driftwise.core.adapter import Adapter, Augmentation
 from driftwise.core.model.cloning import unwrap
+from driftwise.core.model.forms import Model, as_module
 from driftwise.core.model.probing import placement
-from driftwise.core.state.saving import resume
 from driftwise.core.state.storage import UnfitState, read_state, weights_by_digest
 from driftwise.errors import DriftwiseError
 from driftwise.methods import METHODS, resolve
 from driftwise.tasks.detection import ScoreReader
 
 
-def adapt(model: nn.Module, method: str | type[Adapter] = "auto", **options: Any) -> Adapter:
+def adapt(model: Model, method: str | type[Adapter] = "auto", **options: Any) -> Adapter:
     """Make an adapter: a callable that predicts like `model` and learns from each batch. `model` is left untouched.
 
     Args:
-        model: Any trained classifier, segmenter, detector or CLIP-style model. The adapter follows its device and type.
+        model: Any trained classifier, segmenter, detector or CLIP-style model: a torch module, whose device and type
+            the adapter follows, the path of an ONNX file, or a function from a batch to an output.
         method: A method's name, an `Adapter` subclass, or `"file.py:Class"`.
         **options: The method's settings, such as `lr=1e-3`, and any of the arguments below.
 
@@ -47,7 +46,7 @@ def adapt(model: nn.Module, method: str | type[Adapter] = "auto", **options: Any
 
 def load(
     path: str | os.PathLike[str],
-    model: nn.Module,
+    model: Model,
     *,
     method: str | type[Adapter] | None = None,
     augmentation: Augmentation | None = None,
@@ -60,7 +59,7 @@ def load(
     A state file holds no code, so a method, an augmentation or a `scores` function of your own must be passed again.
     `fast` and `graph` are not stored either, since they depend on the machine.
     """
-    placement(model)
+    placement(model := as_module(model))
     saved, groups = read_state(path, weights_by_digest(unwrap(model)), unwrap(model))
     if not saved["whole"]:
         raise DriftwiseError(f"{path} holds one stream. Make its adapter, and call adapter.streams.load(name, path).")
@@ -73,5 +72,6 @@ def load(
         raise DriftwiseError(f"{path} was saved with a function that reads the scores. Pass it again as scores=.")
     options = {**saved["options"], "scores": scores, **saved["settings"], "_had_source": saved["had_source"]}
     adapter = kind(model, augmentation=augmentation, fast=fast, graph=graph, **options)
-    resume(adapter, saved, groups)
+    adapter.state_files.resume(saved, groups)
+    adapter.extra = saved["extra"]
     return adapter

@@ -42,6 +42,8 @@ _NEW_PATHS = {
     "evaluation.spec": "runs.spec",
     "evaluation.text": "runs.spreadsheet",
     "methods.auto.layers": "methods.auto.aligned_layers",
+    "methods.auto.novelty": "methods.auto.stream_screen",
+    "methods.auto.spectrum": "methods.auto.input_filter",
     "models.adapted": "deploy.state_files",
     "models.exporting": "deploy.export",
     "reports.study": "studies.views.study",

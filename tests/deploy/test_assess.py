@@ -44,7 +44,8 @@ def test_a_shift_that_adapting_undoes_gets_adapt(noisy):
     frozen, adapted = true_accuracies()
     assert adapted - frozen > 10 and noisy.verdict == "adapt"
     assert noisy.frozen_interval[0] <= frozen <= noisy.frozen_interval[1]
-    assert noisy.adapted_interval[0] <= adapted <= noisy.adapted_interval[1]
+    assert noisy.gain_interval[0] <= adapted - frozen <= noisy.gain_interval[1]
+    assert noisy.adapted_interval[0] < noisy.adapted_accuracy < noisy.adapted_interval[1]
     assert noisy.gain == pytest.approx(noisy.adapted_accuracy - noisy.frozen_accuracy)
     assert 0 <= noisy.gain_interval[0] <= noisy.gain <= noisy.gain_interval[1] <= noisy.disagreement
     assert str(noisy).startswith("Adapt: auto gains about")

@@ -1,4 +1,4 @@
-"""An export takes most of a minute, so there are two: the tiny classifier's, and a segmenter's."""
+"""An export takes most of a minute, so there are three: the tiny classifier's, a segmenter's and a YOLO's."""
 
 import json
 import re
@@ -11,7 +11,9 @@ import onnxruntime
 import pytest
 import torch
 from dense_models import build
+from onnx_files import write_yolo
 from pictures import MODEL, write_classes
+from scenes import Detector
 from tiny import source_data, stream_data, trained_net
 from torch import nn
 
@@ -22,7 +24,7 @@ from driftwise.data import Preprocessing
 from driftwise.deploy.adaptation import Adaptation, create
 from driftwise.deploy.adaptive_onnx import step
 from driftwise.deploy.adaptive_onnx.export import export_adaptive
-from driftwise.models import Classifier
+from driftwise.models import Classifier, load_model
 from driftwise.tasks.outputs import main_tensor
 
 pytestmark = pytest.mark.filterwarnings("ignore::driftwise.DriftwiseWarning")
@@ -111,7 +113,7 @@ def test_an_empty_batch_and_an_overflow_leave_the_state(session):
     before = stream.state
     assert stream(NOISY[0, :0]).shape == (0, 5)
     stream(NOISY[1] * 1e30)
-    assert np.array_equal(stream.state[2:], before[2:])
+    assert np.array_equal(stream.state[3:], before[3:])
 
 
 def test_blank_and_stuck_frames_are_answered_and_not_learnt(session, adapter):
@@ -119,9 +121,9 @@ def test_blank_and_stuck_frames_are_answered_and_not_learnt(session, adapter):
     assert_agree(stream, adapter, NOISY[:3])
     before = stream.state
     assert_agree(stream, adapter, [NOISY[2, -1:], NOISY[3] / 200, NOISY[4, :1].repeat(7, 1, 1, 1), NOISY[4, :1]])
-    assert np.array_equal(stream.state[2:], before[2:])
+    assert np.array_equal(stream.state[3:], before[3:])
     assert_agree(stream, adapter, [NOISY[5, :1]])
-    assert not np.array_equal(stream.state[2:], before[2:])
+    assert not np.array_equal(stream.state[3:], before[3:])
 
 
 def test_the_state_of_another_file_starts_a_new_stream(session):
@@ -159,7 +161,25 @@ def test_a_segmenter_goes_on_from_a_used_state(tmp_path):
     stream, frames = Stream(opened(tmp_path / "a.onnx")), BATCHES[31].clone()
     frames[5, 0, 0, 0] = torch.nan
     assert_agree(stream, adapter, frames.split([1, 3, 4, 2]))
-    assert adapter.alignment.acts().any()
+    assert adapter.alignment.acts.any()
+
+
+def test_a_detectors_file_keeps_its_own_ends_and_reports_the_status(tmp_path):
+    model = load_model(write_yolo(tmp_path / "yolo.onnx"))
+    pictures = nn.functional.interpolate(source_data()[0][:50], 64, mode="bilinear")
+    adapter = driftwise.adapt(model.module, source=pictures[:30])
+    export_adaptive(model, adapter, tmp_path / "a.onnx")
+    session = opened(tmp_path / "a.onnx")
+    ends = [(each.name, each.shape) for each in (*session.get_inputs(), *session.get_outputs())]
+    assert ends[::2] == [("x", [1, 3, 64, 64]), ("y", [1, 7, 64])]
+    assert [name for name, _ in ends[1::2]] == ["state", "next_state"]
+    assert "green" in session.get_modelmeta().custom_metadata_map["names"]
+    state = np.zeros(ends[1][1], np.float32)
+    for frame in (0.2 * pictures[30:]).split(1):
+        output, state = session.run(None, {"x": frame.numpy(), "state": state})
+        torch.testing.assert_close(torch.from_numpy(output), adapter(frame), atol=2e-3, rtol=0)
+        assert ("steady", "adapting", "holding back")[int(state[1])] == adapter.status()
+    assert adapter.stages["colour"].acts
 
 
 class Branching(nn.Sequential):
@@ -171,7 +191,7 @@ class Branching(nn.Sequential):
     ("model", "method", "cause"),
     [
         (TINY, "tent", "Only auto"),
-        (replace(TINY, task="detection"), "auto", "A detector"),
+        (replace(TINY, module=Detector().eval(), task="detection"), "auto", "returns lists"),
         (replace(TINY, preprocessing=Preprocessing()), "auto", "Give --size"),
         (replace(TINY, module=trained_net(torch.float64)), "auto", "float32"),
         (replace(TINY, module=Branching(trained_net()).eval()), "auto", "depends on the values"),

@@ -10,7 +10,7 @@ from torch import nn
 
 import driftwise
 from driftwise.core.model.cloning import plain_copy
-from driftwise.methods.auto.folding import fold_filter
+from driftwise.methods.auto.folding import fold_input_stage
 
 pytestmark = pytest.mark.filterwarnings("ignore::driftwise.DriftwiseWarning")
 NOISY, LABELS = (part[14:27].flatten(0, 1) for part in stream_data())
@@ -69,7 +69,7 @@ def with_layer(name, layer):
 @cache
 def noise_filter():
     adapter = adapted(trained_net())
-    return adapter.filter, adapter.basis
+    return adapter.stages.filter, adapter.input_shift, adapter._screen.look(NOISY)[2].colour
 
 
 @pytest.mark.parametrize(
@@ -85,8 +85,8 @@ def noise_filter():
 )
 @torch.no_grad()
 def test_other_layers_take_the_filter_in(model):
-    input_filter, basis = noise_filter()
-    filtered = NOISY + input_filter.change(basis.analyse(NOISY)[1], basis)
-    fold_filter(folded := plain_copy(model), input_filter, basis)
+    input_filter, shift, colour = noise_filter()
+    filtered = input_filter(NOISY, colour)
+    fold_input_stage(folded := plain_copy(model), input_filter, shift, NOISY.shape[1:])
     raw, wanted = NOISY.to(model.fc.weight), model(filtered.to(model.fc.weight))
     assert (folded(raw) - wanted).norm() < 0.7 * (model(raw) - wanted).norm()

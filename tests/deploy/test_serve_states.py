@@ -105,7 +105,7 @@ def test_a_file_that_is_not_shown_to_be_damaged_stops_the_start_and_none_is_touc
 def test_a_lack_of_memory_is_not_taken_for_damage(tmp_path, monkeypatch):
     fill(tmp_path, "a")
     before = files(tmp_path)
-    monkeypatch.setattr("driftwise.core.state.streams.start", failing_with(MemoryError()))
+    monkeypatch.setattr("driftwise.core.state.streams.States.start", failing_with(MemoryError()))
     with pytest.raises(DriftwiseError, match="'a' cannot be loaded: MemoryError"):
         make_service(tmp_path)
     assert files(tmp_path) == before

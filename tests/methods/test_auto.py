@@ -1,5 +1,7 @@
 """What `auto` promises, on the tiny network and on a little real data. benchmarks/gauntlet.py has the long runs."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -7,11 +9,13 @@ from tiny import source_data, stream_data, trained_net
 from torch import nn
 
 import driftwise
-from driftwise.core.health.blackout import Blackout
-from driftwise.methods.auto.audit import Candidate
+from driftwise.core.input.screen import Screen
+from driftwise.methods.auto import method
+from driftwise.methods.auto.audit import Audit
+from driftwise.methods.auto.colour import Colour
 from driftwise.methods.auto.evidence import unexplained_share
-from driftwise.methods.auto.novelty import layout
-from driftwise.methods.auto.spectrum import Basis, InputFilter
+from driftwise.methods.auto.input_filter import InputFilter
+from driftwise.methods.auto.stage import AnswerStage, Setting
 from driftwise.models import load_model
 
 BATCHES, LABELS = stream_data()
@@ -47,7 +51,7 @@ def test_it_gains_under_a_shift(source, batch_size):
     images, labels = part(NOISY)
     adapter = driftwise.adapt(trained_net(), source=source, monitor=True)
     assert accuracy(adapter, images, labels, batch_size) > accuracy(trained_net(), images, labels) + 15
-    assert adapter.health.status == "adapting"
+    assert adapter.status() == "adapting"
 
 
 def test_it_lets_go_when_the_shift_ends():
@@ -75,7 +79,7 @@ def test_it_aligns_a_model_with_group_norm():
     adapter = driftwise.adapt(model, source=(rows, labels), label_memory=False)
     answers(adapter, shifted.repeat(2, 1))
     # The model is untrained, so its answers give the audit nothing to go by.
-    adapted, _ = adapter.corrected(shifted, torch.tensor(Candidate.ALL_LAYERS).float())
+    adapted, _ = adapter.aligned_pass(shifted, torch.tensor(True))
     assert (adapted - model(rows)).norm() < 0.6 * (model(shifted) - model(rows)).norm()
 
 
@@ -86,17 +90,21 @@ def test_the_unexplained_share(distance, explained, share):
     )
 
 
-def test_the_frequency_basis_loses_nothing():
-    x = BATCHES[0][..., :9]
-    basis = Basis(x)
-    torch.testing.assert_close(basis.synthesise(*basis.analyse(x)[:2]), x)
+@pytest.mark.parametrize("size", [(12, 9), (150, 300)])
+def test_a_filter_with_one_gain_is_the_plain_correction(size):
+    x = torch.rand(2, 3, *size, generator=torch.Generator().manual_seed(0))
+    adapter = driftwise.adapt(trained_net(), source=(x, torch.arange(2)))
+    plain, filtering = adapter.input_stages
+    for stage in (plain, filtering):
+        stage.log_gain.fill_(0.7), stage.offset.fill_(0.2), stage.derive()
+    colour = adapter._screen.judge(x).colour
+    torch.testing.assert_close(filtering(x, colour), plain(x, colour), atol=1e-4, rtol=0)
 
 
 def novelty_of(images, batch_size, source=None):
-    basis = Basis(images)
     adapter = driftwise.adapt(trained_net(), source=source)
-    adapter(images[:1] * 0)
-    return torch.cat([adapter.novelty(layout(basis.analyse(batch)[1])) for batch in images.split(batch_size)])
+    # With no picture before it, noise is taken for a scene.
+    return torch.cat([adapter.forward_with_step(batch)[1].grounds.novelty for batch in images.split(batch_size)])
 
 
 def noise(count):
@@ -172,21 +180,46 @@ def test_a_correction_that_harms_is_held_back(cifar, monkeypatch):
     model, load = cifar
     images, labels = load("corrupted/brightness.npz", 100)
     adapter = driftwise.adapt(model, source=load("train.npz", 200), monitor=True)
-    monkeypatch.setattr(InputFilter, "acts", lambda _: torch.tensor(True))
-    monkeypatch.setattr(InputFilter, "change", lambda _, coefficients, basis: coefficients.sign())
+    for stage in (Colour, InputFilter):
+        monkeypatch.setattr(stage, "derive", lambda own: own.acts.fill_(True))
+        monkeypatch.setattr(stage, "forward", lambda _, x, colour: x + torch.arange(1024.0).view(32, 32).square().sin())
     assert accuracy(adapter, images, labels) >= accuracy(model, images, labels) - 1
-    assert adapter.audit.choice == Candidate.FROZEN
+    assert adapter.health.status == "holding back"
+
+
+def audited(adapter, batches):
+    """An audit of one correction, after each batch of the frozen and the corrected logits and features."""
+    audit = Audit(2, Setting(adapter.shapes, (adapter.shapes.classes,), adapter.task.dense, *[None] * 5))
+    audit.source = adapter.audit.source
+    for outputs in batches:
+        logits, features = map(torch.stack, zip(*outputs, strict=True))
+        used = torch.ones(logits.shape[1])
+        audit.observe(adapter.task, (torch.ones(2, dtype=torch.bool), logits, features), used, used.sum())
+        audit.choose(presumed=torch.zeros(2, dtype=torch.bool))
+        yield audit
 
 
 def verdict(model, inputs, correct):
     """Whether the audit, without source data, follows a correction that is given as a function of the logits."""
     adapter = driftwise.adapt(model)
     adapter(inputs[:1])
-    for logits in model(inputs).split(10):
-        frozen = adapter.task.logits(logits)
-        outputs = [(frozen, frozen), *[(adapter.task.logits(correct(logits)), frozen)] * 3]
-        adapter.audit.observe(adapter.task, outputs, torch.tensor(10.0), torch.ones(10, dtype=torch.bool))
-    return bool(adapter.audit.choice)
+    batches = [
+        [(adapter.task.sampled(adapter.task.logits(each)), torch.zeros(10, 0)) for each in (logits, correct(logits))]
+        for logits in model(inputs).split(10)
+    ]
+    *_, audit = audited(adapter, batches)
+    return bool(audit.choice)
+
+
+@pytest.mark.filterwarnings("ignore::driftwise.DriftwiseWarning")
+def test_a_correction_that_is_chance_alone_is_seldom_followed_however_often_it_is_judged():
+    draws, followed = torch.Generator().manual_seed(0), 0
+    adapter = driftwise.adapt(nn.Linear(5, 5), source=(torch.randn(50, 5, generator=draws), torch.arange(50) % 5))
+    for _ in range(40):
+        batches = [[(each, each) for each in 3 * torch.randn(2, 8, 5, generator=draws)] for _ in range(12)]
+        followed += any(bool(audit.choice) for audit in audited(adapter, batches))
+    # The level of the test is e to the power of minus its 1.4 nats.
+    assert followed <= 40 * math.exp(-1.4)
 
 
 @pytest.mark.filterwarnings("ignore::driftwise.DriftwiseWarning")
@@ -214,12 +247,10 @@ def test_a_push_towards_one_class_is_followed_only_if_the_features_come_nearer_t
     head = nn.Linear(8, 2, bias=False).requires_grad_(False)
     head.weight.zero_()[:, 0] = torch.tensor([-0.3, 0.3])
     adapter = driftwise.adapt(nn.Sequential(head).eval(), source=(source, labels))
-    for features in field.split(10):
-        pushed = features + torch.tensor([2.5, *[0] * 6, away])
-        outputs = [(head(features), features), *[(head(pushed), pushed)] * 3]
-        adapter.audit.observe(adapter.task, outputs, torch.tensor(10.0), torch.ones(10, dtype=torch.bool))
-    assert adapter.audit.lead[-1, :2].min() > 0 > adapter.audit.lead[-1, 2]
-    assert bool(adapter.audit.choice) == followed
+    push = torch.tensor([2.5, *[0] * 6, away])
+    *_, audit = audited(adapter, [[(head(each), each) for each in (part, part + push)] for part in field.split(10)])
+    assert audit.leads[1, 0, :2].min() > 0 > audit.leads[1, 0, 2]
+    assert bool(audit.choice) == followed
 
 
 def test_with_two_classes_no_correction_is_followed_without_source_data():
@@ -267,7 +298,7 @@ def test_class_means_keep_still_where_one_class_fills_the_stream():
     adapter = driftwise.adapt(nn.Sequential(head), source=(source, labels), label_memory=False)
     shown = shown + torch.randn(32, generator=draws) / 2 + means[0]
     torch.testing.assert_close(answers(adapter, shown), head(shown), atol=1e-4, rtol=0)
-    assert adapter.class_means.totals[2] > 0.1 * adapter.class_means.totals[3], "The means should have had a gain."
+    assert adapter.stages.class_means.gain() > 0.1, "The means should have had a gain."
 
 
 def trembling(image, count, seed=0):
@@ -291,10 +322,11 @@ def test_a_returning_scene_is_answered_as_before(cifar, between, batch_size):
 def test_a_fine_weave_is_no_blackout(turned):
     rows = torch.arange(32.0)[:, None].expand(1, 3, 32, 32)
     weave = 0.5 + 0.2 * (-1) ** rows + 0.05 * torch.randn(rows.shape, generator=torch.manual_seed(0))
-    blackout = Blackout()
-    assert not blackout(rows / 32)
-    assert not blackout(weave.mT if turned else weave)
-    assert blackout(torch.cat([torch.rand(rows.shape), torch.full(rows.shape, 0.3)])).all()
+    adapter = driftwise.adapt(trained_net())
+    screen = Screen(adapter.try_input_size(rows), adapter.intake)
+    assert not any(screen(rows / 32)[:2])
+    assert not any(screen(weave.mT if turned else weave)[:2])
+    assert screen(torch.rand(rows.shape))[1] and screen(torch.full(rows.shape, 0.3))[0]
 
 
 def test_a_frame_of_static_leaves_the_correction_alone(cifar):
@@ -343,4 +375,61 @@ def test_layers_that_get_several_rows_of_each_clip_are_calibrated(frames):
     images, labels = source_data()
     adapter = driftwise.adapt(Clips().eval(), source=(torch.stack([images] * frames, 1), labels))
     answers(adapter, torch.stack([part(DARK)[0]] * frames, 1))
-    assert adapter.alignment.acts().any()
+    assert adapter.alignment.acts.any()
+
+
+def test_a_single_frame_gets_at_most_two_passes_and_a_settled_one_mostly_one(cifar):
+    model, load = cifar
+    adapter, passes = driftwise.adapt(model, source=load("train.npz", 200), monitor=True), []
+    images, _ = load("corrupted/gaussian_noise.npz", 660)
+    answers(adapter, images[:1], 1)
+    adapter.network.model.register_forward_hook(lambda *_: passes.append(passes.pop() + 1))
+    for batch in (*images[1:30].split(1), *images[30:600].split(30), *images[600:].split(1)):
+        passes.append(0)
+        adapter(batch)
+    # The frame from which the layers first learn may need a third.
+    assert sorted(passes[:29])[-2] == 2
+    assert sum(passes[-30:]) < 40
+
+
+def test_a_plain_large_shift_is_acted_on_within_a_few_frames(cifar):
+    model, load = cifar
+    adapter = driftwise.adapt(model, source=load("train.npz", 200), monitor=True)
+    images, _ = load("test.npz", 110)
+    answers(adapter, images[:100])
+    answers(adapter, 0.15 * images[100:106] - 1.5, 1)
+    assert adapter.health.status == "adapting"
+
+
+class FirstClass(AnswerStage):
+    name, title = "first_class", "the first class"
+
+    @staticmethod
+    def suits(setting):
+        return True
+
+    def learn(self, logits, features, novelty, usable):
+        self.acts.fill_(True)
+
+    def forward(self, logits, features, usable, foreign):
+        return logits + 1000 * (torch.arange(logits.shape[1]) == 0)
+
+
+def test_a_new_stage_needs_only_its_entry_in_the_list(monkeypatch, tmp_path):
+    monkeypatch.setattr(method, "STAGES", (*method.STAGES[:-1], FirstClass))
+    adapter = driftwise.adapt(trained_net(), source=source_data())
+    adapter(BATCHES[0])
+    adapter.save(tmp_path / "state")
+    assert not driftwise.load(tmp_path / "state", trained_net())(BATCHES[1, :1]).argmax(1).any()
+    assert adapter.status() == "adapting"
+
+
+def test_a_subclass_may_change_the_logits_of_its_step():
+    class Reversed(driftwise.methods.Auto):
+        def step(self, x):
+            return -super().step(x)
+
+    own, plain = (
+        kind(trained_net(), source=source_data(), monitor=True) for kind in (Reversed, driftwise.methods.Auto)
+    )
+    torch.testing.assert_close(answers(own, part(NOISY)[0]), -answers(plain, part(NOISY)[0]))

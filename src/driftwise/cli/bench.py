@@ -58,7 +58,7 @@ def bench(
     from driftwise.models.loading import model_to_train
     from driftwise.reports.tables import as_text
     from driftwise.runs.compare import plan
-    from driftwise.runs.setup import Loader, find_device
+    from driftwise.runs.setup import find_device
     from driftwise.runs.spreadsheet import write_csv
     from driftwise.studies.views import timings as tables
 
@@ -69,7 +69,7 @@ def bench(
     if untrained:
         classifier = model_to_train(spec.name, None, untrained, preprocessing=spec.preprocessing, pretrained=False)
     else:
-        classifier = Loader().model(spec)
+        classifier = model.load()
     domain = read(data).for_model(classifier.classes, classifier.num_classes).joined() if data else None
 
     timings: list[Timing] = []

@@ -1,9 +1,10 @@
 """`driftwise export`."""
 
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from driftwise.cli.options import ModelOptions, names
+from driftwise.cli.options import ModelOptions, SourceOptions
 from driftwise.cli.output import new_file
 from driftwise.errors import DriftwiseError
 
@@ -15,34 +16,24 @@ def export(
     model: ModelOptions,
     out: str,
     state: str | None = None,
-    method: str | None = None,
     data: str | None = None,
     adaptive: bool = False,
-    source: str | None = None,
-    source_domains: str | None = None,
-    columns: str | None = None,
-    multilabel: bool = False,
-    features: str | None = None,
+    adapting: SourceOptions | None = None,
     overwrite: bool = False,
 ) -> None:
     """Write an adapted model as a plain frozen one, or with --adaptive as an ONNX file that goes on adapting.
 
-    Name the model as it was named when the state was made.
+    Name the model as it was named when the state was made. --source, --multilabel and --features are for --adaptive.
 
     Args:
         out: The .safetensors or .onnx file to write.
         state: The adapter's file, from predict --state or adapter.save(). Without it, the model is only converted.
-        method: file.py:Class, if the state is of a method of your own.
         data: Recent images, on the first 100 of which to measure how much of the adaptation a frozen export keeps.
         adaptive: Put auto itself into the ONNX file, which then takes and returns a state.
-        source: For --adaptive: images of the kind that the model was trained on.
-        source_domains: The domains of --source to use, separated by commas.
-        columns: The headings of a manifest as --source, if they are not the usual ones: path=photo,label=species.
-        multilabel: For --adaptive: the model's outputs are independent yes-or-no answers.
-        features: For --adaptive: the module whose input is the features, if that is not the last linear layer.
         overwrite: Replace --out if it exists.
     """
-    if not adaptive and (source or multilabel or features):
+    how = (adapting or SourceOptions()).adaptation()
+    if not adaptive and (how.source or how.multilabel or how.features):
         raise DriftwiseError("--source, --multilabel and --features are for --adaptive. A --state has its own.")
     if data and (adaptive or not state):
         raise DriftwiseError("--data measures what a frozen export of a --state loses. Here there is nothing to lose.")
@@ -51,30 +42,20 @@ def export(
         raise DriftwiseError(f"{target} is also read: a state needs its original model. Choose another --out.")
 
     from driftwise.data import Unlabelled
-    from driftwise.deploy.adaptation import Adaptation, create, resume
+    from driftwise.deploy.adaptation import create, resume
     from driftwise.deploy.adaptive_onnx.export import export_adaptive
     from driftwise.deploy.export import export_model
     from driftwise.deploy.predict import readable
     from driftwise.deploy.state_files import load_adapter
     from driftwise.models.classifier import model_flags
-    from driftwise.runs.setup import Loader
 
-    how = Adaptation(
-        method=method,
-        source=source,
-        source_domains=names(source_domains),
-        columns=columns,
-        features=features,
-        multilabel=multilabel,
-    )
-    classifier = Loader().model(model.spec())
+    classifier = model.load()
     state_file = None if state is None else Path(state).expanduser()
     if adaptive:
         started = resume(classifier, how, state_file) if state_file else create(classifier, how)
-        print("Tracing and checking auto's step. This takes a few minutes.", flush=True)
-        exported = export_adaptive(classifier, started, target)
+        exported = export_adaptive(classifier, started, target, partial(print, flush=True))
     else:
-        adapter = load_adapter(state_file, classifier, method=method) if state_file else None
+        adapter = load_adapter(state_file, classifier, method=how.method) if state_file else None
         batches = Unlabelled(data).batches(_TRIAL_BATCH, classifier.preprocessing) if data else ()
         trial = (readable(classifier, batch) for batch in islice(batches, _TRIAL_BATCHES))
         exported = export_model(classifier, adapter, target, trial)

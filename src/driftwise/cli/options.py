@@ -1,6 +1,7 @@
 """Flags that several commands share."""
 
 import re
+import sys
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -12,6 +13,7 @@ from driftwise.runs.spec import DataSpec, ModelSpec
 
 if TYPE_CHECKING:
     from driftwise.deploy.adaptation import Adaptation
+    from driftwise.models import Classifier
 
 _MODEL = Group("Model", sort_key=1)
 _PREPROCESSING = Group("Preprocessing (by default, what the weights bring)", sort_key=9)
@@ -41,7 +43,7 @@ def numbers(flag: str, text: str | None, kind: type = float) -> tuple[Any, ...]:
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
     model: Annotated[str, Parameter(group=_MODEL)]
-    """timm:NAME, torchvision:NAME, hf:NAME, builtin:NAME, file.py:function, or a file from train or export."""
+    """FILE.onnx, timm:NAME, torchvision:NAME, hf:NAME, builtin:NAME, file.py:function, or a file from train."""
     weights: Annotated[str | None, Parameter(group=_MODEL)] = None
     """A safetensors file or a state dict."""
     classes: Annotated[str | None, Parameter(group=_MODEL)] = None
@@ -54,10 +56,11 @@ class ModelOptions:
     """What images are then divided by."""
 
     resize_mode: Annotated[
-        Literal["center", "squash", "border", "within", "none"] | None, Parameter(group=_PREPROCESSING)
+        Literal["center", "squash", "border", "letterbox", "within", "none"] | None, Parameter(group=_PREPROCESSING)
     ] = None
-    """center fits the shorter side and crops; squash fits both; border fits the longer side and pads; within keeps the
-    image's shape, with --size as SHORTERxLONGER at most; none leaves images at their own size."""
+    """center fits the shorter side and crops; squash fits both; border fits the longer side and pads with the mean,
+    and letterbox with YOLO's grey; within keeps the image's shape, with --size as SHORTERxLONGER at most; none leaves
+    images at their own size."""
     crop_fraction: Annotated[float | None, Parameter(group=_PREPROCESSING)] = None
     """The share of the resized image that the crop keeps, such as 0.875."""
     interpolation: Annotated[str | None, Parameter(group=_PREPROCESSING)] = None
@@ -78,13 +81,28 @@ class ModelOptions:
         preprocessing = {name: value for name, value in given.items() if value not in (None, ())}
         return ModelSpec(name=self.model, weights=self.weights, classes=self.classes, preprocessing=preprocessing)
 
+    def load(self) -> "Classifier":
+        from driftwise.runs.setup import Loader
+
+        model = Loader().model(self.spec())
+        show_preprocessing(model)
+        return model
+
+
+def show_preprocessing(model: "Classifier") -> None:
+    """An ONNX file says little of it, and a wrong one costs accuracy without any error."""
+    from driftwise.models.onnx_files import is_onnx
+
+    if is_onnx(model.spec):
+        print(f"Preprocessing for {model.spec}: {model.preprocessing.summary()}", file=sys.stderr)
+
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class DataOptions:
     data: Annotated[str, Parameter(group=DATA)]
     """Labelled images: class folders, domain/class folders, a CSV manifest, .npz, a COCO file or a benchmark. For a
-    segmenter or a detector: a folder with images/ and masks/, a COCO file or Pascal VOC's folder."""
+    segmenter or a detector: a folder with images/ and masks/, a COCO file, or Pascal VOC's or YOLO's folder."""
     domains: Annotated[str | None, Parameter(group=DATA)] = None
     """The domains to use, in this order, separated by commas."""
     domain_field: Annotated[str | None, Parameter(group=DATA)] = None
@@ -122,36 +140,48 @@ class DataOptions:
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class AdaptationOptions:
+class SourceOptions:
+    """What every command that makes an adapter takes. A new flag is a field here or below, and in `Adaptation`."""
+
     source: Annotated[str | None, Parameter(group=DATA)] = None
-    """Images of the kind that the model was trained on, labelled for a classifier. Needed only the first time."""
+    """Images of the kind that the model was trained on, labelled for a classifier. A state needs them only once."""
     source_domains: Annotated[str | None, Parameter(group=DATA)] = None
     """The domains of --source to use, separated by commas."""
     columns: Annotated[str | None, Parameter(group=DATA)] = None
     """The headings of the manifests, if they are not the usual ones: path=photo,label=species."""
-    method: Annotated[str | None, Parameter(group=METHOD)] = None
-    """A name, or your own as file.py:Class. By default the state's, or else auto."""
-    set: Annotated[tuple[str, ...], Parameter(group=METHOD, consume_multiple=True, show_default=False)] = ()
-    """The method's settings, as in --set lr=1e-4."""
-    guard: Annotated[bool, Parameter(group=METHOD, show_default=False)] = False
-    """Roll a stream back to its last healthy state on collapse."""
-    no_monitor: Annotated[bool, Parameter(group=METHOD, show_default=False)] = False
-    """Do not measure health, and save its forward passes."""
     multilabel: Annotated[bool, Parameter(group=METHOD, show_default=False)] = False
     """The model's outputs are independent yes-or-no answers."""
     features: Annotated[str | None, Parameter(group=METHOD)] = None
     """The module whose input is the features, if that is not the last linear layer."""
-    seed: Annotated[int | None, Parameter(group=METHOD)] = None
-    """Of the method's random draws. By default the state's, or else 0."""
-    fast: Annotated[bool, Parameter(group=METHOD, show_default=False)] = False
-    """Trade exactness for speed: bfloat16, channels-last and compilation."""
-    afresh_if_changed: Annotated[bool, Parameter(group=METHOD, show_default=False)] = False
-    """If the state was made with another model, source or method, start afresh, and keep it under a new name."""
+    method: Annotated[str | None, Parameter(group=METHOD)] = None
+    """A name, or your own as file.py:Class. By default the state's, or else auto."""
 
     def adaptation(self) -> "Adaptation":
         from driftwise.deploy.adaptation import Adaptation
 
         given = asdict(self)
         given["source_domains"] = names(self.source_domains)
-        settings, monitor = assignments(given.pop("set")), not given.pop("no_monitor")
+        settings, monitor = assignments(given.pop("set", ())), not given.pop("no_monitor", False)
         return Adaptation(settings=settings, monitor=monitor, **given)
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class MethodOptions(SourceOptions):
+    set: Annotated[tuple[str, ...], Parameter(group=METHOD, consume_multiple=True, show_default=False)] = ()
+    """The method's settings, as in --set lr=1e-4."""
+    seed: Annotated[int | None, Parameter(group=METHOD)] = None
+    """Of the random draws. By default the state's, or else 0."""
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class AdaptationOptions(MethodOptions):
+    guard: Annotated[bool, Parameter(group=METHOD, show_default=False)] = False
+    """Roll a stream back to its last healthy state on collapse."""
+    no_monitor: Annotated[bool, Parameter(group=METHOD, show_default=False)] = False
+    """Do not measure health, and save its forward passes."""
+    fast: Annotated[bool, Parameter(group=METHOD, show_default=False)] = False
+    """Trade exactness for speed: bfloat16, channels-last and compilation."""
+    afresh_if_changed: Annotated[bool, Parameter(group=METHOD, show_default=False)] = False
+    """If the state was made with another model, source or method, start afresh, and keep it under a new name."""

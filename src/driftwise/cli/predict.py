@@ -46,7 +46,7 @@ def predict(
     from driftwise.data.class_files import class_file
     from driftwise.data.readers.manifest import MANIFEST_SUFFIXES
     from driftwise.deploy import predict as labelling
-    from driftwise.runs.setup import Loader, find_device
+    from driftwise.runs.setup import find_device
 
     if (listed := class_file(model.classes or ",")) and os.path.realpath(listed[0]) == os.path.realpath(target):
         raise DriftwiseError(f"{target} is named twice: it holds the class names. Choose another --out.")
@@ -55,7 +55,7 @@ def predict(
     for note in images.notes:
         warnings.warn(note, DriftwiseWarning, stacklevel=1)
     place = find_device(device)
-    classifier = Loader().model(model.spec())
+    classifier = model.load()
     classifier.module.to(place)
     with progress_bars() as progress:
         outcome = labelling.predict(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Group, Parameter
 
-from driftwise.cli.options import DATA, DataOptions, ModelOptions, names, numbers
+from driftwise.cli.options import DATA, DataOptions, ModelOptions, names, numbers, show_preprocessing
 from driftwise.cli.report import show_answer
 from driftwise.errors import DriftwiseError
 from driftwise.runs.spec import Protocol, Run
@@ -116,8 +116,11 @@ def run(
 
     runs = plan(template, names(",".join(methods)), settings, chosen_seeds)
     loader = Loader()
-    if batch_size is None and runs and loader.setup(runs[0]).model.dense:
-        runs = [replace(each, batch_size=1) for each in runs]
+    if runs:
+        first = loader.setup(runs[0])
+        show_preprocessing(replace(first.model, preprocessing=first.preprocessing))
+        if batch_size is None and first.model.dense:
+            runs = [replace(each, batch_size=1) for each in runs]
     try:
         run_and_report(runs, out, overwrite=overwrite, add=add, loader=loader)
     except KeyboardInterrupt:

@@ -72,12 +72,12 @@ def serve(
         from driftwise.deploy.serve.server import Server
         from driftwise.deploy.serve.service import Service
         from driftwise.deploy.serve.state_folder import StateFolder
-        from driftwise.runs.setup import Loader, find_device
+        from driftwise.runs.setup import find_device
 
         how = (adapting or AdaptationOptions()).adaptation()
         place, folder = find_device(device), StateFolder(states.expanduser())
         with folder.locked():
-            loaded = Loader().model(model.spec())
+            loaded = model.load()
             loaded.module.to(place)
             service = Service(loaded, how, folder, limits, save_seconds, min_score)
             server = Server(service, model_name, token)

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import asdict
 from numbers import Integral
 from typing import Any, ClassVar, Self
@@ -14,28 +14,32 @@ from torch import Tensor, nn
 from driftwise.core import settings as base
 from driftwise.core.execution import Executor, has_bfloat16
 from driftwise.core.execution.context import Lock, own_draws
-from driftwise.core.health.estimate import Grounds
 from driftwise.core.health.guard import Guard
 from driftwise.core.health.monitor import Health, Monitor, Status
-from driftwise.core.input.feeding import feed
+from driftwise.core.input.feeding import Feeder
 from driftwise.core.input.intake import Intake, Normalization
 from driftwise.core.input.notices import Notices
 from driftwise.core.input.recent import Recent
+from driftwise.core.input.screen import Screen
 from driftwise.core.input.source import Source, SourceData
 from driftwise.core.learning.augmentation import cotta_views
 from driftwise.core.learning.random import Random
+from driftwise.core.model.black_box import BlackBox
 from driftwise.core.model.cloning import aliases, clone, plain_copy, unwrap
 from driftwise.core.model.description import Description
 from driftwise.core.model.fidelity import UsersModel
+from driftwise.core.model.forms import Model, as_module
 from driftwise.core.model.network import Network, Running
 from driftwise.core.model.normalization import BatchStatistics
+from driftwise.core.model.passes import output_for, recorded_outputs
 from driftwise.core.model.probing import Shapes, placement, probe
-from driftwise.core.model.weights import HALF_PRECISION, named_tensors, once_for_each_memory, shareable_copy
+from driftwise.core.model.weights import HALF_PRECISION, lay_out, named_tensors, once_for_each_memory, shareable_copy
 from driftwise.core.named_streams import Streams
-from driftwise.core.state import Layout, Scope, State, Stored, saving, snapshot, streams
-from driftwise.core.state.layout import Places
+from driftwise.core.state import Layout, Scope, Stored
+from driftwise.core.state.saving import Origin, StateFiles
 from driftwise.core.state.storage import weights_by_digest
-from driftwise.core.state.streams import StreamStates
+from driftwise.core.state.streams import States
+from driftwise.core.step import Step
 from driftwise.errors import DriftwiseError, DriftwiseWarning
 from driftwise.tasks import MultiLabel, SingleLabel, Task, nested
 from driftwise.tasks.detection import ScoreReader
@@ -63,15 +67,10 @@ class Adapter(nn.Module):
     """Which of "segmentation" and "detection" the method can do. A model of another dense task is refused."""
     audits_itself: ClassVar[bool] = False
     """Whether the method compares its answers with the frozen model's, and so feeds the monitor and needs no guard."""
-    begun: Any = None
-    features: Tensor | None = None
-    """Those behind the latest step's answers, if the method reads them."""
-    grounds: Grounds | None = None
-    """What the latest step's answers are judged by, if the method `audits_itself` and the model is a classifier."""
     shares_weights: ClassVar[bool] = False
     """A promise to write only to weights that came from `trainable` or `follow`, so that the rest can be held once.
     It is not inherited, since a subclass may write to any."""
-    stored: ClassVar[Stored] = Stored("random", "intake", "monitor", "guard")
+    stored: ClassVar[Stored] = Stored("random", "intake", "screen", "monitor", "guard", at={"screen": "_screen"})
     settings: Any
 
     def __init_subclass__(cls) -> None:
@@ -107,17 +106,6 @@ class Adapter(nn.Module):
         """What an exported model cannot carry over, besides going on adapting."""
         return []
 
-    def can_share_pass(self) -> bool:
-        """Whether the streams of one batch can share a forward pass. If so, each stream's images go to `begin`, all
-        results of that go to `share_pass`, and each stream's `step` finds its entry from there in `begun`."""
-        return False
-
-    def begin(self, x: Tensor) -> Any:
-        raise NotImplementedError
-
-    def share_pass(self, begun: Sequence[Any]) -> list[Any]:
-        raise NotImplementedError
-
     def prefers_channels_last(self) -> bool:
         """Whether to run in that layout on a CPU even without `fast`. It is quicker, and rounds differently."""
         return False
@@ -144,7 +132,7 @@ class Adapter(nn.Module):
 
     def __init__(
         self,
-        model: nn.Module,
+        model: Model,
         *,
         source: SourceData | None = None,
         seed: int | Random = 0,
@@ -170,7 +158,11 @@ class Adapter(nn.Module):
         self.extra: dict[str, Any] = {}
         self.shapes: Shapes | None = None
         self.executor = Executor(compile=fast, graph=graph)
-        device, self._dtype = placement(model)
+        model = as_module(model)
+        device, self.model_dtype = placement(model)
+        if box := model if isinstance(model, BlackBox) else None:
+            self.executor.give_up("the model runs outside torch")
+            normalization = (0.0, 1.0) if box.takes_bytes and normalization is None else normalization
         if not (isinstance(seed, Random) or (isinstance(seed, Integral) and 0 <= int(seed) < 2**63)):
             raise DriftwiseError(f"The seed cannot be {seed!r}. Give a whole number, 0 or more.")
         expected = Expectation.of(unwrap(model), task, multilabel, scores, classes is not None)
@@ -186,12 +178,20 @@ class Adapter(nn.Module):
         self._checked_sizes: set[torch.Size] = set()
         self._running = Running(features=features, expected=expected)
         self._notices, self._recent = Notices(), Recent()
-        self._fast = fast
-        self._places: Places = {}
-        self._initial: State = {}
-        self._streams = StreamStates()
-        self._source_digest: str | None = None
+        self._fast = fast and not box
+        self.stream_states = States(Layout(self, trusting=self.shares_weights))
         self.random = seed if isinstance(seed, Random) else Random(int(seed))
+        options: dict[str, Any] = {
+            "seed": self.random.seed,
+            "features": features,
+            "multilabel": expected.kind is MultiLabel,
+            "task": task,
+            "scores": scores is not None,
+            "classes": tokens,
+            "monitor": monitor or guard,
+            "guard": guard,
+        }
+        self._origin = Origin(self.name, asdict(self.settings), options, self.has_source, augmentation is not None)
         with self._lock.on(device), own_draws(self.random.seed):
             self._model_digests = frozenset(weights_by_digest(unwrap(model)))
             self._users_model = UsersModel(unwrap(model), () if tokens else self._model_digests)
@@ -200,8 +200,9 @@ class Adapter(nn.Module):
             self._original = (shareable_copy(model),)
             parts_from = self._original[0] if self.shares_weights else model
             volumes = any(isinstance(part, nn.Conv3d) for part in model.modules())
-            precise = torch.promote_types(self._dtype, torch.float32)
-            self.intake = Intake(normalization, self.needs_images(), precise, volumes)
+            precise = torch.promote_types(self.model_dtype, torch.float32)
+            self.intake = Intake(normalization, self.needs_images(), precise, volumes, bool(box and box.channels_last))
+            options["normalization"] = self.intake.normalization
             self._predictor = (self.build(parts_from),)
             trains = any(parameter.requires_grad for parameter in self.parameters())
             self.monitor = Monitor(self.predictor, trains, parts_from) if monitor or guard else None
@@ -211,18 +212,7 @@ class Adapter(nn.Module):
                 self.predictor.feature_layers()
             if source is not None:
                 self._learn_source(Source(source, self.intake, self.random))
-            self._start_from(self._layout.tensors(Scope.STREAM))
-        self._options = {
-            "seed": self.random.seed,
-            "normalization": self.intake.normalization,
-            "features": features,
-            "multilabel": expected.kind is MultiLabel,
-            "task": task,
-            "scores": scores is not None,
-            "classes": tokens,
-            "monitor": monitor or guard,
-            "guard": guard,
-        }
+            self._start_here()
 
     @property
     def predictor(self) -> Network:
@@ -231,12 +221,20 @@ class Adapter(nn.Module):
     @property
     def task(self) -> Task:
         """The kind of output. If only an image can show it, it is taken for single-label until the first."""
-        return self._running.task or (self._running.expected.kind or SingleLabel)()
+        return self._running.known_task
 
     @property
     def streams(self) -> Streams:
         """The named streams. `adapter.streams["yard"]` has `health`, `reset`, `save` and `export`."""
-        return Streams(self)
+        return Streams(self, self.state_files)
+
+    @property
+    def state_files(self) -> StateFiles:
+        def allocate(size: tuple[int, ...]) -> None:
+            self.try_input_size(self.intake.mean.new_zeros(1, *size))
+
+        model = self._original[0], self._model_digests
+        return StateFiles(self._origin, self.stream_states, *model, self._exclusive, allocate, self._refresh)
 
     def forward(self, batch: Tensor | Sequence[Tensor], stream: str | Sequence[str] | None = None) -> Any:
         """Predict the batch, and learn from it. An image with NaN or infinite values gets a row of NaN.
@@ -244,9 +242,18 @@ class Adapter(nn.Module):
         A classifier's answer is a tensor; a segmenter's or detector's has the form of the model's own output.
         `stream` names the batch's stream, or each image's. Each stream adapts as if it had the adapter to itself.
         """
+        answer = self.forward_with_step(batch, stream)[0]
+        return nested.map_tensors(lambda part: part.to(self.model_dtype) if part.is_floating_point() else part, answer)
+
+    def forward_with_step(
+        self, batch: Tensor | Sequence[Tensor], stream: str | Sequence[str] | None = None
+    ) -> tuple[Any, Step | None]:
+        """As `forward`. For finite images of one stream, the step's whole record comes with the answer."""
+        parts = self.intake, self.stream_states, self.predictor, self._checked_sizes
         with self._exclusive():
-            answer = feed(self, batch, stream)
-        return nested.map_tensors(lambda part: part.to(self._dtype) if part.is_floating_point() else part, answer)
+            return Feeder(*parts, self.try_input_size, self._begin_together, self._watched_step, self._reject)(
+                batch, stream
+            )
 
     def augment(self, x: Tensor, default: Callable[..., Tensor] = cotta_views, **options: Any) -> Tensor:
         """`x` augmented as [0,1] images: by the user's function, or else by `default(images, random, **options)`."""
@@ -262,29 +269,43 @@ class Adapter(nn.Module):
     def reset(self) -> None:
         """Become equal to a newly made adapter, which has no named streams."""
         with self._exclusive():
-            self._layout.restore(self._initial)
-            self._streams.clear()
+            self.stream_states.reset()
             self._recent = Recent()
-            if self.guard:
-                self.guard.healthy = {}
 
     def copy(self) -> Self:
         """An independent adapter in the same state. What never changes is shared, not copied."""
         with self._exclusive():
-            unchanging = [tensor for _, tensor in self._layout.find(Scope.WEIGHTS, Scope.CONSTANT).values()]
+            unchanging = [
+                tensor for _, tensor in self.stream_states.layout.find(Scope.WEIGHTS, Scope.CONSTANT).values()
+            ]
             return clone(self, aliases([*unchanging, *self._weights()]))
 
     def save(self, path: str | os.PathLike[str], extra: Mapping[str, Any] | None = None) -> None:
         """Write, atomically, all that `driftwise.load` needs to go on exactly. `extra` comes back as `.extra`."""
-        saving.save(self, path, self.extra if extra is None else extra)
+        self.state_files.save(path, self.extra if extra is None else extra)
 
     def export(self) -> nn.Module:
         """An ordinary frozen module of the model's own class, with the adapted weights and statistics."""
-        with self._exclusive():
-            model, notes = self._export_with_notes()
+        model, notes = self.export_with_notes()
         for note in notes:
             warnings.warn(note, DriftwiseWarning, stacklevel=2)
         return model
+
+    def export_with_notes(self, trial: Sequence[Tensor] = ()) -> tuple[nn.Module, list[str]]:
+        """What the export loses is measured on the `trial` batches, if any are given, and nothing is learnt."""
+        if isinstance(self.predictor.model, BlackBox):
+            raise DriftwiseError(
+                "A correction cannot be folded into an ONNX file or a function, whose layers are closed. "
+                "For a file, use driftwise export --adaptive."
+            )
+        with self._exclusive():
+            going_on = self.copy() if trial else self
+            for batch in trial:
+                going_on(batch)
+            model, notes, active = self.exported(), self.export_notes(), self.stream_states.active
+            if notes:
+                notes[-1] += " " + going_on._recent.export_note(active, self.predictor, self._original[0], model)
+        return model, notes
 
     def exported(self) -> nn.Module:
         """The module that `export` returns. Override it to fold more of a method's state into ordinary layers."""
@@ -318,11 +339,14 @@ class Adapter(nn.Module):
         fn = once_for_each_memory(fn)
         super()._apply(fn, recurse)
         self._original[0]._apply(fn)
-        self._streams.convert(fn)
+        self.stream_states.convert(fn)
+        self._recent.convert(fn)
         self.executor.forget()
         device, dtype = self.intake.mean.device, self.intake.mean.dtype
         reduced = self._fast and dtype == torch.float32 and has_bfloat16(device)
-        self._running.autocast = self._dtype if self._dtype in HALF_PRECISION else torch.bfloat16 if reduced else None
+        self._running.autocast = (
+            self.model_dtype if self.model_dtype in HALF_PRECISION else torch.bfloat16 if reduced else None
+        )
         self._running.channels_last = self._fast or (device.type == "cpu" and self.prefers_channels_last())
         self._checked_sizes.clear()
         for part in self.modules():
@@ -330,25 +354,80 @@ class Adapter(nn.Module):
                 part.running = self._running
         return self
 
-    # Private to `core`.
+    # What a method that audits itself replaces.
 
-    @property
-    def _layout(self) -> Layout:
-        return Layout(self, self._places, trusting=self.shares_weights)
+    def _new_screen(self, shapes: Shapes) -> Screen:
+        return Screen(shapes, self.intake)
 
-    def _export_with_notes(self) -> tuple[nn.Module, list[str]]:
-        model, notes = self.exported(), self.export_notes()
-        if notes:
-            notes[-1] += " " + self._recent.export_note(self._streams.active, self.predictor, self._original[0], model)
-        return model, notes
+    def _begin_together(self, batches: Mapping[str, Tensor]) -> Mapping[str, Any]:
+        """For those of the named streams that can share a forward pass, what `_respond` goes on from."""
+        return {}
+
+    def _respond(self, x: Tensor, begun: Any) -> Step:
+        dead, noise, _ = self._screen(x)
+        is_dead, is_noise = torch.stack([dead.all(), (dead | noise).all()]).tolist()
+        if not (is_dead or (is_noise and self.guard)):
+            return Step(self.step(x).detach(), usable=not is_noise)
+        # Hours of a black or stuck camera would otherwise be learnt as the new domain.
+        before = self.stream_states.copy_of_current()
+        logits = self.step(x).detach().clone()
+        self.stream_states.layout.restore(before)
+        return Step(logits, usable=False, learnt=False)
+
+    def _refresh(self, migrated: bool) -> None:
+        """Compute anew what follows from the rest of a state that has been loaded."""
+        if self.shapes:
+            self._screen.refresh()
+
+    # The rest is the adapter's own.
+
+    def _watched_step(self, x: Tensor, begun: Any) -> Step:
+        task = self.task
+        if self.uses_batch_statistics and not task.dense:
+            self._notices.note_batch_size(self.name, len(x))
+        with ExitStack() as hooks:
+            outputs = (
+                hooks.enter_context(recorded_outputs(self)) if task.carries_more and not self.audits_itself else []
+            )
+            step = self._respond(x, begun)
+            step = self._monitored(x, step, self.monitor) if self.monitor else step
+        self._note_size(x)
+        self._notices.note_use(step.learnt)
+        if step.learnt:
+            self._recent.note(self.stream_states.active, x, step.logits)
+        if step.answer is None:
+            output = output_for(step.logits, outputs, task) if task.carries_more else None
+            return step._replace(answer=task.answer(step.logits, output))
+        return step
+
+    def _monitored(self, x: Tensor, step: Step, monitor: Monitor) -> Step:
+        monitor.unusable.fill_(not step.usable)
+        if not step.learnt:
+            return step
+        if self.guard and not step.logits.amax(-1).isfinite().all():
+            # No window needs to fill to see that this state is lost, and the caller still gets an answer.
+            self.guard.roll_back(self.stream_states, monitor)
+            step = self._respond(x, None) if self.audits_itself else Step(self.step(x).detach())
+        if self.audits_itself:
+            monitor.read(self.task, x, step)
+            return step
+        frozen = monitor.observe(self.task, x, step.logits, guarded=self.guard is not None)
+        if not self.guard:
+            return step
+        self.guard.review(self.stream_states, monitor, len(x))
+        return Step(frozen) if monitor.harm.found else step
+
+    def _reject(self, images: int, all_of_them: bool) -> None:
+        self.intake.rejected.add_(images)
+        if self.monitor and all_of_them:
+            self.monitor.unusable.fill_(True)
 
     def _exclusive(self) -> AbstractContextManager[None]:
         return self._lock.on(self.intake.mean.device)
 
-    def _start_from(self, state: State) -> None:
-        """Make this the state that `reset` returns to, and that new streams begin with."""
-        self._streams.live = None
-        self._initial = snapshot(state, self._weights())
+    def _start_here(self) -> None:
+        """Make the present state the one that `reset` returns to, and that new streams begin with."""
+        self.stream_states.start_from(self.stream_states.current(), self._weights())
 
     def _weights(self) -> list[Tensor]:
         return [tensor for _, tensor in named_tensors(self._original[0])]
@@ -362,10 +441,10 @@ class Adapter(nn.Module):
             )
 
     def _learn_source(self, source: Source) -> None:
-        source.classes = self._accept(source.images(torch.tensor([0]))).classes
+        source.classes = self.try_input_size(source.images(torch.tensor([0]))).classes
         source.task = self.task
         source.load(torch.tensor([0]))  # labels of the wrong form show now, whether or not the method uses them
-        self._source_digest = source.digest()
+        self._origin.source_digest = source.digest()
         if self.monitor is not None:
             self.monitor.learn_source(source)
         try:
@@ -381,7 +460,7 @@ class Adapter(nn.Module):
             self._checked_sizes.clear()
         self._checked_sizes.add(x.shape[1:])
 
-    def _accept(self, x: Tensor) -> Shapes:
+    def try_input_size(self, x: Tensor) -> Shapes:
         """Make sure that the model takes images of this size, and have the state allocated for the first."""
         if self.shapes is not None and (x.shape[1:] in self._checked_sizes or not len(x)):
             return self.shapes
@@ -401,12 +480,16 @@ class Adapter(nn.Module):
                     "the model never calls the normalisation layers that it adapts",
                     "If they have been fused into other layers, pass the model as it was before that.",
                 )
+            if self._running.channels_last and self.prefers_channels_last():
+                # Otherwise each pass would reorder them.
+                lay_out([self, *self._original], torch.channels_last)
+            self._screen = self._new_screen(shapes)
             with own_draws(self.random.seed):
                 self.allocate(shapes)
             if self.monitor is not None:
                 self.monitor.allocate(shapes, self.has_source)
-            self.shapes = shapes
-            self._start_from(self._layout.tensors(Scope.STREAM))
-            for name in self._streams:  # These came from the files of unused adapters, and lack the new tensors.
-                streams.start(self, name)
+            self.shapes, self._origin.input_size = shapes, shapes.input
+            self._start_here()
+            for name in self.stream_states.named:  # These came from unused adapters' files, and lack the new tensors.
+                self.stream_states.start(name)
         return self.shapes

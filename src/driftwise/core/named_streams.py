@@ -3,16 +3,22 @@
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from torch import nn
 
 from driftwise.core.health.monitor import Health
-from driftwise.core.state import saving, streams
+from driftwise.core.state.saving import StateFiles
 from driftwise.errors import DriftwiseError
 
-if TYPE_CHECKING:
-    from driftwise.core.adapter import Adapter
+
+class Active(Protocol):
+    """What an adapter says of the stream that is active."""
+
+    @property
+    def health(self) -> Health: ...
+
+    def export(self) -> nn.Module: ...
 
 
 @dataclass(frozen=True)
@@ -20,44 +26,46 @@ class NamedStream:
     """One stream of an adapter, as `adapter.streams[name]` gives it."""
 
     name: str
-    _adapter: "Adapter" = field(repr=False)
+    _active: Active = field(repr=False)
+    _files: StateFiles = field(repr=False, compare=False)
 
     @property
     def health(self) -> Health:
         """As `adapter.health`, for this stream."""
-        with self._adapter._exclusive(), streams.active(self._adapter, self.name):
-            return self._adapter.health
+        with self._files.exclusive(), self._files.states.entered(self.name):
+            return self._active.health
 
     def reset(self) -> None:
         """Start this stream afresh."""
-        with self._adapter._exclusive():
-            streams.start(self._adapter, self._adapter.streams[self.name].name)
+        with self._files.exclusive():
+            self._files.states[self.name]
+            self._files.states.start(self.name)
 
     def save(self, path: str | os.PathLike[str], extra: Mapping[str, Any] | None = None) -> None:
         """Write this stream alone, atomically, for `adapter.streams.load`. It holds nothing that streams share."""
-        saving.stream_writer(self._adapter, self.name, path, extra or {})()
+        self._files.stream_writer(self.name, path, extra or {})()
 
     def export(self) -> nn.Module:
         """As `adapter.export()`, for this stream."""
-        with self._adapter._exclusive(), streams.active(self._adapter, self.name):
-            return self._adapter.export()
+        with self._files.exclusive(), self._files.states.entered(self.name):
+            return self._active.export()
 
 
 class Streams(Mapping[str, NamedStream]):
     """An adapter's named streams, in the order in which they began. The stream without a name is not among them."""
 
-    def __init__(self, adapter: "Adapter") -> None:
-        self._adapter, self._states = adapter, adapter._streams
+    def __init__(self, active: Active, files: StateFiles) -> None:
+        self._active, self._files, self._states = active, files, files.states
 
     def __getitem__(self, name: str) -> NamedStream:
         self._states[name]
-        return NamedStream(name, self._adapter)
+        return NamedStream(name, self._active, self._files)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(list(self._states))
+        return iter(list(self._states.named))
 
     def __len__(self) -> int:
-        return len(self._states)
+        return len(self._states.named)
 
     def __repr__(self) -> str:
         return f"Streams({list(self)})"
@@ -75,8 +83,8 @@ class Streams(Mapping[str, NamedStream]):
 
     def drop(self, name: str) -> None:
         """Forget a stream, and free its memory."""
-        with self._adapter._exclusive():
-            del self._states[self[name].name]
+        with self._files.exclusive():
+            del self._states.named[self[name].name]
 
     def load(self, name: str, path: str | os.PathLike[str]) -> dict[str, Any]:
         """Make the stream `name` go on from a file, and return the `extra` that was saved with it.
@@ -84,6 +92,4 @@ class Streams(Mapping[str, NamedStream]):
         The file is from a stream's `save`, or from the `save` of an adapter with the same model, method, settings
         and source data.
         """
-        with self._adapter._exclusive():
-            self._states.admit([name])
-            return saving.load_stream(self._adapter, name, path)
+        return self._files.load_stream(name, path)

@@ -19,7 +19,8 @@ IMAGENET_STD = (0.229, 0.224, 0.225)
 MAX_SIZE = 8192
 # A strip that is more times as long as it is wide is cut first: resizing all of it could take gigabytes.
 _LONGEST_STRIP = 32
-_MODES = ("center", "squash", "border", "within")
+_MODES = ("center", "squash", "border", "letterbox", "within")
+_LETTERBOX_GREY = (114, 114, 114)
 _INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "box", "hamming", "lanczos")
 
 
@@ -33,6 +34,7 @@ class Preprocessing:
         resize: That size in pixels instead, as torchvision and transformers state it.
         mode: "center" fits the shorter side, "border" the longer one (and pads), "squash" both. "within" keeps the
             whole image and its shape, as detectors do: the two numbers of `size` limit its shorter and longer side.
+            "border" pads with the mean, and "letterbox" with YOLO's grey.
         antialias: False resizes as torch does without antialiasing.
         mean: Subtracted from the image: one number for each channel, or one for all.
         std: What the image is then divided by, in the same form.
@@ -93,6 +95,17 @@ class Preprocessing:
             std=config["std"],
             channels=channels,
         )
+
+    def summary(self) -> str:
+        """Every step, in one sentence."""
+        steps = ["RGB" if self.channels == 3 else "grey", "at the image's own size"]
+        if self.size:
+            kind = self.interpolation + ("" if self.antialias else " without antialiasing")
+            before = self.resize or tuple(math.floor(side / self.crop_fraction) for side in self.size)
+            cut = "" if before == self.size else f", cropped from {before[0]}x{before[1]}"
+            steps[1] = f"size {self.size[0]}x{self.size[1]} ({self.mode}, {kind}{cut})"
+        mean, std = (",".join(f"{value:g}" for value in values) for values in (self.mean, self.std))
+        return f"{', '.join(steps)}, scaled to [0, 1], less the mean {mean}, divided by the std {std}."
 
     def __call__(self, picture: Picture) -> torch.Tensor:
         """The picture as float32 (channels, height, width) in [0, 1]."""
@@ -156,7 +169,7 @@ class Preprocessing:
             factor = min(min(size) / min(height, width), max(size) / max(height, width))
             # Detectors' own code truncates.
             return max(1, int(height * factor + 1e-6)), max(1, int(width * factor + 1e-6))
-        ratio = (max if self.mode == "border" else min)(height / high, width / wide)
+        ratio = (max if self.mode in ("border", "letterbox") else min)(height / high, width / wide)
         return max(1, round(height / ratio)), max(1, round(width / ratio))
 
     def _resized(self, picture: Picture, size: tuple[int, int]) -> Picture:
@@ -173,6 +186,6 @@ class Preprocessing:
         if isinstance(picture, torch.Tensor) and min(scaled[0] - size[0], scaled[1] - size[1]) >= 0:
             return picture[:, top : top + size[0], left : left + size[1]]
         fill = tuple(round(255 * value) for value in (self.mean * 3)[:3]) if self.mode == "border" else 0
-        canvas = Image.new("RGB", size[::-1], fill)
+        canvas = Image.new("RGB", size[::-1], _LETTERBOX_GREY if self.mode == "letterbox" else fill)
         canvas.paste(to_pil(picture), (-left, -top))
         return canvas

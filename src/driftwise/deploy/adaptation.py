@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from driftwise.core import Adapter, Source
-from driftwise.core.state.saving import differ_in_source
 from driftwise.core.state.storage import UnfitState
 from driftwise.data import Data
 from driftwise.data.domain import DomainDataset
@@ -78,7 +77,7 @@ def resume(model: Classifier, how: Adaptation, state: Path) -> Adapter:
 
 def check_flags(adapter: Adapter, model: Classifier, how: Adaptation, state: Path) -> None:
     """Refuse what contradicts the state. One from an earlier release gets its source's digest into its `extra`."""
-    began, options = adapter.extra.get("predict", {}), adapter._options
+    began, options = adapter.extra.get("predict", {}), adapter.state_files.origin.options
     # As they were asked for: a method without source data may have changed its own.
     first = began.get("settings") or _asked(type(adapter), asdict(adapter.settings))
     now = _asked(type(adapter), how.settings)
@@ -107,7 +106,7 @@ def check_flags(adapter: Adapter, model: Classifier, how: Adaptation, state: Pat
     if "content" not in began and is_same_path:
         arguments: dict[str, Any] = {**options, **first, "source": source, "scores": None}
         again = type(adapter)(model.module, **arguments)
-        began["content"] = None if differ_in_source(again, adapter) else content
+        began["content"] = None if again.state_files.differs_in_source(adapter.state_files) else content
     if began.get("content") != content:
         cause = f"{state} was started with {'other images in ' if is_same_path else ''}--source {began['source']}"
         raise UnfitState(cause, "Leave out --source to go on with what it has learnt")

@@ -1,7 +1,6 @@
 """Writing an adapted model as a plain frozen one."""
 
 import logging
-import os
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -15,10 +14,11 @@ from torch import Tensor, nn
 
 from driftwise.core import Adapter
 from driftwise.core.files import atomic_write
+from driftwise.core.model import onnx_file
 from driftwise.core.model.cloning import plain_copy
 from driftwise.errors import DriftwiseError, require
 from driftwise.models.classifier import Classifier
-from driftwise.tasks.detection import lists_boxes, query_boxes
+from driftwise.tasks.detection import has_queries, lists_boxes, query_boxes
 from driftwise.tasks.outputs import logits_of, main_tensor
 
 ONNX_TOLERANCE = 1e-4
@@ -37,14 +37,13 @@ def export_model(model: Classifier, adapter: Adapter | None, path: Path, trial: 
 
     What the export loses is measured on the `trial` batches, from which it learns nothing.
     """
+    if isinstance(model.module, onnx_file.OnnxModel):
+        raise DriftwiseError(
+            f"A correction cannot be folded into {model.spec}, whose layers are closed. Pass --adaptive."
+        )
     notes, origin, size = ["No state was given, so this is the model as it came."], {}, model.preprocessing.input_size
     if adapter is not None:
-        if batches := list(trial):
-            going_on = adapter.copy()
-            for batch in batches:
-                going_on(batch)
-            adapter._recent = going_on._recent
-        module, lost = adapter._export_with_notes()
+        module, lost = adapter.export_with_notes(list(trial))
         model, origin = replace(model, module=module), {"method": adapter.name}
         notes = ["The export adapts no further. It suits input like the latest that the adapter saw.", *lost]
         if size is None and adapter.shapes is not None:
@@ -76,9 +75,9 @@ def trial_images(model: Classifier, size: tuple[int, int], count: int) -> Tensor
 
 def onnx_runtime() -> ModuleType:
     """ONNX Runtime, once it is sure that the exporter's packages are there too."""
-    # Its official builds send usage data to Microsoft, unless this is set before they start.
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    return [require(package, "onnx") for package in ("onnx", "onnxscript", "onnxruntime")][-1]
+    for package in ("onnx", "onnxscript"):
+        require(package, "onnx")
+    return onnx_file.onnx_runtime()
 
 
 @contextmanager
@@ -100,21 +99,24 @@ def writing_onnx(remedy: str) -> Iterator[None]:
             logger.setLevel(level)
 
 
-class _Outputs(nn.Module):
-    """The model, with the tensors that an ONNX file gives."""
+def file_outputs(output: Any, task: str) -> dict[str, Tensor]:
+    """The tensors that an ONNX file of a torch model gives."""
+    if lists_boxes(output):
+        raise DriftwiseError("A detector that returns lists cannot be written as ONNX. Export it as .safetensors.")
+    if has_queries(output):
+        return {"logits": main_tensor(output), "pred_boxes": query_boxes(output)}
+    if task == "detection":
+        return {"output0": main_tensor(output)}
+    return {"logits": main_tensor(output) if task == "segmentation" else logits_of(output)}
 
+
+class _Outputs(nn.Module):
     def __init__(self, model: nn.Module, task: str) -> None:
         super().__init__()
         self.model, self.task = model, task
-        self.names = ["logits", "pred_boxes"] if task == "detection" else ["logits"]
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        output = self.model(images)
-        if lists_boxes(output):
-            raise DriftwiseError("A detector that returns lists cannot be written as ONNX. Export it as .safetensors.")
-        if self.task == "detection":
-            return main_tensor(output), query_boxes(output)
-        return (main_tensor(output) if self.task == "segmentation" else logits_of(output),)
+        return tuple(file_outputs(self.model(images), self.task).values())
 
 
 def _write_onnx(model: Classifier, size: tuple[int, int], path: Path, origin: dict[str, Any]) -> float:
@@ -123,13 +125,13 @@ def _write_onnx(model: Classifier, size: tuple[int, int], path: Path, origin: di
     images = model.preprocessing.normalize(trial_images(model, size, 5))
     traced, tried = images[:2], images[2:]
     with torch.no_grad():
-        ours = module(tried)
+        ours = file_outputs(module.model(tried), model.task)
     with writing_onnx("Export it as .safetensors."):
         program = torch.onnx.export(
             module,
             (traced,),
             input_names=["images"],
-            output_names=module.names,
+            output_names=list(ours),
             dynamic_shapes=({0: "batch"},),
             verbose=False,
         )
@@ -140,4 +142,6 @@ def _write_onnx(model: Classifier, size: tuple[int, int], path: Path, origin: di
         theirs = session.run(None, {"images": tried.numpy()})
     with atomic_write(path) as temporary:
         temporary.write_bytes(content)
-    return float(torch.stack([(torch.from_numpy(a) - b).abs().max() for a, b in zip(theirs, ours, strict=True)]).max())
+    return float(
+        torch.stack([(torch.from_numpy(a) - b).abs().max() for a, b in zip(theirs, ours.values(), strict=True)]).max()
+    )

@@ -28,6 +28,7 @@ class Blueprint:
         assumption: A note on what `build` assumes that a state dict does not record.
         preprocessing_note: A note on why `preprocessing` may not be that of the user's own weights.
         preprocessing_fault: Why `preprocessing` could not be read, if it should have been there.
+        knows_normalization: Whether the mean and std in `preprocessing` are more than a default.
     """
 
     build: Callable[[int | None], nn.Module]
@@ -42,6 +43,7 @@ class Blueprint:
     assumption: str | None = None
     preprocessing_note: str | None = None
     preprocessing_fault: str | None = None
+    knows_normalization: bool = True
 
 
 def cause_of(error: Exception) -> str:

@@ -15,6 +15,7 @@ from safetensors.torch import save as serialize
 from torch import nn
 
 from driftwise.core.files import atomic_write
+from driftwise.core.model.black_box import BlackBox
 from driftwise.core.state import digest, state_of
 from driftwise.data.preprocessing import Preprocessing
 from driftwise.errors import DriftwiseError
@@ -73,6 +74,8 @@ class Classifier:
         """Write a safetensors file with the module's own keys, from which `load_model` restores everything."""
         if Path(path).suffix.lower() != ".safetensors":
             raise DriftwiseError(f"Cannot save a model as {path}. End the name with .safetensors.")
+        if isinstance(self.module, BlackBox):
+            raise DriftwiseError(f"The weights of {self.spec} cannot be saved apart from it. Keep that file.")
         state = state_of(self.module).items()
         tensors = {name: value.to("cpu", memory_format=torch.contiguous_format, copy=True) for name, value in state}
         with atomic_write(path) as temporary:

@@ -15,6 +15,9 @@ from driftwise.models.checkpoints import Checkpoint
 from driftwise.models.classifier import Card
 from driftwise.models.zoos import timm_preprocessing
 
+Changes = Preprocessing | Mapping[str, Any] | None
+
+_YOLO_SIZE = (640, 640)
 # Arguments of timm's and torchvision's training scripts that no tensor shows, and the preprocessing setting for each.
 _TRAINING_ARGUMENTS = {
     **dict.fromkeys(("img_size", "input_size", "val_crop_size"), "size"),
@@ -27,13 +30,12 @@ def expected_input(
     blueprint: Blueprint,
     checkpoint: Checkpoint | None,
     card: Card | None,
-    changes: Preprocessing | Mapping[str, Any] | None,
-    quiet: bool,
+    changes: Changes,
 ) -> Preprocessing:
-    """The saved model's preprocessing or else the architecture's, with `changes`. Unless `quiet`, none gets a note."""
+    """The saved model's preprocessing or else the architecture's, with `changes`."""
     if isinstance(changes, Preprocessing):
         return changes
-    given = {name: value for name, value in (changes or {}).items() if value is not None}
+    given = _given(changes)
     if unknown := given.keys() - (known := asdict(Preprocessing())).keys():
         raise DriftwiseError(f"Preprocessing has no setting '{listing(unknown)}'. Choose from: {listing(known)}.")
     if card is None:
@@ -42,9 +44,6 @@ def expected_input(
     if brought is None and hasattr(module, "pretrained_cfg"):
         brought = timm_preprocessing(getattr(module, "pretrained_cfg"))  # noqa: B009
     if brought is None:
-        if not quiet and not given.keys() & {"mean", "std"}:
-            message = "The model brings no preprocessing, so it gets images in [0, 1]. If it was trained on normalised "
-            warnings.warn(message + "ones, give --mean and --std.", DriftwiseWarning, stacklevel=4)
         first = next((layer for layer in module.modules() if isinstance(layer, nn.Conv2d)), None)
         brought = Preprocessing(channels=1 if first is not None and first.in_channels == 1 else 3)
     if brought.size and brought.resize and "resize" not in given and given.keys() & {"size", "crop_fraction"}:
@@ -56,12 +55,29 @@ def expected_input(
         given |= {"mode": Preprocessing.mode, "size": None, "resize": None}
     elif brought.mode == "within" and "size" in given:
         given.setdefault("mode", "squash")
-    return replace(brought, **given)
+    found = replace(brought, **given)
+    if getattr(module, "takes_bytes", False) and (any(found.mean) or set(found.std) != {1}):
+        raise DriftwiseError("The model takes uint8 pixels, and normalises them itself. Leave out --mean and --std.")
+    return found
 
 
-def whole_image(found: Preprocessing, changes: Preprocessing | Mapping[str, Any] | None) -> Preprocessing:
+def note_unknown_normalization(module: nn.Module, blueprint: Blueprint, changes: Changes) -> None:
+    is_known = (blueprint.preprocessing and blueprint.knows_normalization) or hasattr(module, "pretrained_cfg")
+    if not (is_known or _given(changes).keys() & {"mean", "std"}):
+        message = "The model brings no preprocessing, so it gets images in [0, 1]. If it was trained on normalised "
+        warnings.warn(message + "ones, give --mean and --std.", DriftwiseWarning, stacklevel=4)
+
+
+def letterboxed(found: Preprocessing, changes: Changes) -> Preprocessing:
+    """As a YOLO is trained, where the user has not said otherwise."""
+    if "mode" in (given := _given(changes)):
+        return found
+    return replace(found, size=found.size or _YOLO_SIZE, mode="letterbox", antialias=given.get("antialias", False))
+
+
+def whole_image(found: Preprocessing, changes: Changes) -> Preprocessing:
     """For a segmenter or a detector, which must see all that its masks or boxes cover."""
-    given = asdict(changes) if isinstance(changes, Preprocessing) else changes or {}
+    given = _given(changes)
     if found.keeps_whole_image:
         return found
     if given.get("mode") == "center" or given.get("crop_fraction") not in (None, 1):
@@ -70,6 +86,12 @@ def whole_image(found: Preprocessing, changes: Preprocessing | Mapping[str, Any]
             "choose another --resize-mode: squash, border, within or none."
         )
     return replace(found, mode="squash" if found.mode == "center" else found.mode, crop_fraction=1.0, resize=None)
+
+
+def _given(changes: Changes) -> dict[str, Any]:
+    if isinstance(changes, Preprocessing):
+        return asdict(changes)
+    return {name: value for name, value in (changes or {}).items() if value is not None}
 
 
 def _check(blueprint: Blueprint, checkpoint: Checkpoint | None, given: Set[str]) -> None:

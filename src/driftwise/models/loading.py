@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from driftwise.core.model.forms import yolo_export_hint
 from driftwise.data.preprocessing import Preprocessing
 from driftwise.data.text import listing
 from driftwise.errors import DriftwiseError, DriftwiseWarning
@@ -21,13 +22,16 @@ from driftwise.models.blueprint import Blueprint
 from driftwise.models.builtin import from_builtin
 from driftwise.models.checkpoints import Checkpoint, read_checkpoint
 from driftwise.models.classifier import Card, Classifier, model_flags, names_own_code, read_card
-from driftwise.models.expected_input import expected_input, whole_image
+from driftwise.models.expected_input import expected_input, letterboxed, note_unknown_normalization, whole_image
 from driftwise.models.fitting import load_some, load_weights, match_keys, saved_class_counts
 from driftwise.models.huggingface import from_transformers
+from driftwise.models.onnx_files import from_onnx, is_onnx
 from driftwise.models.outputs import examine
 from driftwise.models.own_code import from_file
 from driftwise.models.zoos import from_timm, from_torchvision
+from driftwise.tasks import SingleLabel
 from driftwise.tasks.recognition import is_zero_shot
+from driftwise.tasks.yolo import Yolo
 from driftwise.tasks.zero_shot import PROMPT, ZeroShotClassifier, tokenize
 
 _LIBRARIES = {"timm": from_timm, "torchvision": from_torchvision, "hf": from_transformers, "builtin": from_builtin}
@@ -44,7 +48,7 @@ def load_model(
     """Load a classifier, a segmenter or a detector, in eval mode.
 
     Args:
-        spec: timm:NAME, torchvision:NAME, hf:NAME, builtin:NAME, file.py:function, or a file from train or export.
+        spec: FILE.onnx, timm:NAME, torchvision:NAME, hf:NAME, builtin:NAME, file.py:function, or a file from train.
         weights: A safetensors file or a state dict, in place of the published weights. The head takes its size.
             FILE:ENTRY picks one of several sets of weights in a checkpoint, as in "best.pt:state_dict".
         classes: The names of the classes, in place of those that the weights bring. A CLIP-style model needs them.
@@ -77,7 +81,9 @@ def _load(
 ) -> Classifier:
     spec = spec.strip()
     self_describing = Path(spec).suffix.lower() == ".safetensors"
-    if self_describing and weights is not None:
+    if is_onnx(spec) and new_head is not None:
+        raise DriftwiseError(f"{spec} cannot be trained. Name the architecture that it was exported from: {_FORMS}.")
+    if (self_describing or is_onnx(spec)) and weights is not None:
         raise DriftwiseError(f"{spec} holds weights already. Leave out --weights, or name an architecture: {_FORMS}.")
     path = Path(spec if self_describing else weights or "").expanduser()
     checkpoint = read_checkpoint(path) if self_describing or weights is not None else None
@@ -102,8 +108,13 @@ def _load(
             module = _with_classes(module, classes, spec)
         # A model that is trained from random weights learns whatever input it gets.
         from_scratch = new_head is not None and checkpoint is None and not (blueprint.pretrained and pretrained)
-        preprocessing = expected_input(module, blueprint, checkpoint, card, changes, quiet=from_scratch)
-        task, count = ("classification", 0) if headless else examine(module, preprocessing)
+        preprocessing = expected_input(module, blueprint, checkpoint, card, changes)
+        kind, count = (SingleLabel, 0) if headless else examine(module, preprocessing)
+        task = kind.name
+        if kind is Yolo and card is None:
+            preprocessing = letterboxed(preprocessing, changes)
+        elif not (from_scratch or card):
+            note_unknown_normalization(module, blueprint, changes)
         if task != "classification":
             if new_head is not None:
                 raise DriftwiseError(f"{spec} is a model for {task}, and only classifiers are trained here.")
@@ -154,11 +165,12 @@ def _blueprint(spec: str) -> Blueprint:
         return _LIBRARIES[library.lower()](name.strip())
     if names_own_code(spec):
         return from_file(spec)
+    if is_onnx(spec):
+        return from_onnx(spec)
     if Path(spec).suffix.lower() in (".pt", ".pth", ".ckpt", ".bin", ".tar"):
-        raise DriftwiseError(
-            f"{spec} does not say what network it is for. Pass it as --weights, and name one: {_FORMS}."
-        )
-    raise DriftwiseError(f"'{spec}' names no model. Write {_FORMS}, or give a .safetensors file from train or export.")
+        remedy = f"Pass it as --weights, and name one: {_FORMS}. {yolo_export_hint(spec)}"
+        raise DriftwiseError(f"{spec} does not say what network it is for. {remedy.strip()}")
+    raise DriftwiseError(f"'{spec}' names no model. Write {_FORMS}, or give an .onnx or a .safetensors file.")
 
 
 def _recorded_spec(card: Card | None, path: Path) -> str:

@@ -7,20 +7,23 @@ from torch import nn
 
 from driftwise.data.preprocessing import Preprocessing
 from driftwise.errors import DriftwiseError
-from driftwise.tasks import Detection, SingleLabel
+from driftwise.tasks import Detection, SingleLabel, Task
 from driftwise.tasks.outputs import FOR_A_DETECTOR
 from driftwise.tasks.recognition import Expectation
 
-_AS_TORCHVISION = "Wrap a detector so that it returns, for each image, a dict of boxes, labels and scores."
+_AS_TORCHVISION = (
+    "A detector's output must be a YOLO's, DETR's or torchvision's. Wrap any other in a file.py:function that returns, "
+    "for each image, a dict of boxes, labels and scores."
+)
 
 
 @torch.no_grad()
-def examine(module: nn.Module, preprocessing: Preprocessing) -> tuple[str, int]:
-    """The task's name and the number of outputs, which for a detector leaves out "no object"."""
+def examine(module: nn.Module, preprocessing: Preprocessing) -> tuple[type[Task], int]:
+    """The task and the number of outputs, which for a detector leaves out "no object"."""
     like = next((weight for weight in module.parameters() if weight.is_floating_point()), torch.zeros(()))
     expected = Expectation.of(module, None, False, None, False)
 
-    def run(size: tuple[int, int]) -> tuple[str, int]:
+    def run(size: tuple[int, int]) -> tuple[type[Task], int]:
         blank = torch.zeros(1, preprocessing.channels, *size, dtype=like.dtype, device=like.device)
         output = module.eval()(blank)
         try:
@@ -28,7 +31,7 @@ def examine(module: nn.Module, preprocessing: Preprocessing) -> tuple[str, int]:
         except DriftwiseError as error:
             raise DriftwiseError(str(error).replace(FOR_A_DETECTOR, _AS_TORCHVISION)) from error
         count = task.logits(output).shape[-1] - 1 if isinstance(task, Detection) else task.scores(output).shape[-1]
-        return task.name, count
+        return type(task), count
 
     failures = (RuntimeError, ValueError, AssertionError, IndexError, TypeError)
     if (size := preprocessing.input_size) is not None:
@@ -52,4 +55,4 @@ def examine(module: nn.Module, preprocessing: Preprocessing) -> tuple[str, int]:
     heads = [layer for layer in module.modules() if isinstance(layer, nn.Linear)]
     if expected.kind or not heads:
         raise unknown
-    return SingleLabel.name, heads[-1].out_features
+    return SingleLabel, heads[-1].out_features

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from driftwise.errors import DriftwiseError
-from driftwise.tasks.outputs import logits_of
+from driftwise.tasks.outputs import logits_of, with_scores
 from driftwise.tasks.task import Task
 
 
@@ -25,8 +25,8 @@ class SingleLabel(Task):
     def scores(self, output: Any) -> Tensor:
         return logits_of(output)
 
-    def answer(self, logits: Tensor, output: Any = None) -> Tensor:
-        return self.activated(logits)
+    def answer(self, logits: Tensor, output: Any = None) -> Any:
+        return with_scores(output, self.activated(logits))
 
     def targets(self, labels: Tensor) -> Tensor:
         return _class_numbers(labels[:, 0] if labels.shape[1:] == (1,) else labels, 1)
@@ -49,8 +49,8 @@ class OneLogit(SingleLabel):
         odds = self.model_logits(output)
         return torch.cat([-odds, odds], -1) / 2
 
-    def answer(self, logits: Tensor, output: Any = None) -> Tensor:
-        return self.activated(logits if logits.shape[1] == 1 else logits[:, 1:] - logits[:, :1])
+    def answer(self, logits: Tensor, output: Any = None) -> Any:
+        return super().answer(logits if logits.shape[1] == 1 else logits[:, 1:] - logits[:, :1], output)
 
 
 class MultiLabel(Task):
@@ -65,8 +65,8 @@ class MultiLabel(Task):
         odds = self.model_logits(output)
         return torch.stack([-odds, odds], -1) / 2
 
-    def answer(self, logits: Tensor, output: Any = None) -> Tensor:
-        return self.activated(logits if logits.ndim == 2 else logits[..., 1] - logits[..., 0])
+    def answer(self, logits: Tensor, output: Any = None) -> Any:
+        return with_scores(output, self.activated(logits if logits.ndim == 2 else logits[..., 1] - logits[..., 0]))
 
     def targets(self, labels: Tensor) -> Tensor:
         return _class_numbers(labels, 2)

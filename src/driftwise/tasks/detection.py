@@ -16,7 +16,7 @@ from driftwise.tasks.task import Task
 ScoreReader = Callable[[Any], Any]
 
 # Where the number of boxes varies, the logits hold this many of each image's best, as COCO's mAP does.
-_LISTED_BOXES = 100
+LISTED_BOXES = 100
 _BOXES_IN_CONFIDENCE = 10
 _LEAST_SCORE = 1e-6
 MIN_SCORE = 0.5
@@ -47,7 +47,9 @@ class Detection(Task):
         if lists_boxes(output):
             return ListedBoxes(listed=True, classes=_torchvision_classes(model))
         if not has_queries(output):
-            raise DriftwiseError(f"The model's output is not torchvision's or DETR's. {FOR_A_DETECTOR}")
+            raise DriftwiseError(
+                f"The model's output is not torchvision's, DETR's or a YOLO detector's. {FOR_A_DETECTOR}"
+            )
         logits = main_tensor(output)
         counts = (getattr(getattr(part, "config", None), "num_labels", None) for part in model.modules())
         if (classes := next(filter(None, counts), None)) is not None:
@@ -82,7 +84,7 @@ class Detection(Task):
             return None
         found = self.located(answer, placement)
         boxes, labels, scores = (part[found.scores >= min_score] for part in found)
-        inside = boxes.clamp(min=0).minimum(boxes.new_tensor(placement.image[::-1] * 2))
+        inside = placement.clipped(boxes)
         named = dict(enumerate(classes or ()))
         return {
             "prediction": labels.tolist(),
@@ -97,13 +99,14 @@ class Detection(Task):
         return best.topk(min(_BOXES_IN_CONFIDENCE, best.shape[1])).values.mean(1)
 
     def margins(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """Most boxes are clearly of no object, and the more so the less a detector sees. So only the best count."""
-        return (confidence := self.confidence(logits)), confidence
+        """Most boxes are clearly of no object, and the more so the less a detector sees. So the score is the
+        logarithm of how many objects are found, in which faint boxes count for next to nothing."""
+        found = _objects(logits).sum(1).log1p()
+        return found, found
 
     def disagreement(self, a: Tensor, b: Tensor) -> Tensor:
         """How much the number of objects of each class differs. Boxes come in no fixed order, so none are paired."""
-        # Squared, so that thousands of faint boxes do not outweigh a few real ones.
-        ours, theirs = (logits.softmax(-1)[..., :-1].square().sum(1) for logits in (a, b))
+        ours, theirs = _objects(a), _objects(b)
         return (ours - theirs).abs().sum(1) / (ours + theirs).sum(1).clamp(min=1)
 
 
@@ -126,7 +129,7 @@ class Queries(Detection):
         if self.has_no_object:
             scores, labels = logits.softmax(-1)[:, :-1].max(1)
         else:
-            scores, pairs = logits.sigmoid().flatten().topk(min(_LISTED_BOXES, logits.numel()))
+            scores, pairs = logits.sigmoid().flatten().topk(min(LISTED_BOXES, logits.numel()))
             relative, labels = relative[pairs // logits.shape[1]], pairs % logits.shape[1]
         centres, sides = (relative * relative.new_tensor(size[::-1] * 2)).split(2, 1)
         return Boxes(torch.cat([centres - sides / 2, centres + sides / 2], 1), labels, scores)
@@ -197,10 +200,15 @@ def query_boxes(output: Any) -> Tensor:
     return output["pred_boxes"] if isinstance(output, Mapping) else output.pred_boxes
 
 
+def _objects(logits: Tensor) -> Tensor:
+    """(images, classes). The scores are squared, so that thousands of faint boxes do not outweigh a few real ones."""
+    return logits.softmax(-1)[..., :-1].square().sum(1)
+
+
 def _best_boxes(tables: list[Tensor]) -> Tensor:
     """Each image's (boxes, classes), cut or filled up with zeros to one length."""
-    best = [table[table.amax(1).argsort(descending=True, stable=True)[:_LISTED_BOXES]] for table in tables]
-    return torch.stack([F.pad(table, (0, 0, 0, _LISTED_BOXES - len(table))) for table in best])
+    best = [table[table.amax(1).argsort(descending=True, stable=True)[:LISTED_BOXES]] for table in tables]
+    return torch.stack([F.pad(table, (0, 0, 0, LISTED_BOXES - len(table))) for table in best])
 
 
 def _torchvision_classes(model: nn.Module) -> int:

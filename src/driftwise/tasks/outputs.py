@@ -6,8 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from driftwise.errors import DriftwiseError
+from driftwise.tasks import nested
 
 FOR_A_DETECTOR = "For a detector, pass scores=, a function that reads (images, boxes, classes) from its output."
+SCORE_NAMES = ("logits", "out", "output", "probabilities", "probs")
 
 
 def main_tensor(output: Any) -> Tensor:
@@ -21,8 +23,10 @@ def main_tensor(output: Any) -> Tensor:
         return output
     if hasattr(output, "logits"):
         return main_tensor(output.logits)
+    if named := [key for key in SCORE_NAMES if key in getattr(output, "_fields", ())]:
+        return main_tensor(getattr(output, named[0]))
     if isinstance(output, Mapping):
-        for key in ("logits", "out", "output", "probabilities", "probs"):
+        for key in SCORE_NAMES:
             if key in output:
                 return main_tensor(output[key])
         if len(output) == 1:
@@ -31,8 +35,18 @@ def main_tensor(output: Any) -> Tensor:
             f"The model returns the keys {list(output)}. Return its class scores under 'logits'. {FOR_A_DETECTOR}"
         )
     if isinstance(output, tuple | list) and output:
-        return main_tensor(output[0])
+        # Converters often put the decisions before the scores.
+        scores = (part for part in output if not isinstance(part, Tensor) or part.is_floating_point())
+        return main_tensor(next(scores, output[0]))
     raise DriftwiseError(f"The model returns a {type(output).__name__}. Make it return a tensor of class scores.")
+
+
+def with_scores(output: Any, scores: Tensor) -> Any:
+    """`output` with `scores` in place of its own. Without an output, the scores."""
+    if output is None:
+        return scores
+    old = main_tensor(output)
+    return nested.map_tensors(lambda part: scores.reshape(-1, *old.shape[1:]) if part is old else part, output)
 
 
 def logits_of(output: Any) -> Tensor:

@@ -27,3 +27,7 @@ class Placement(NamedTuple):
         """From (left, top, right, bottom) in the input's pixels."""
         corner, image, scaled = (boxes.new_tensor(pair[::-1] * 2) for pair in (self.corner, self.image, self.scaled))
         return (boxes - corner) * (image / scaled)
+
+    def clipped(self, boxes: Tensor) -> Tensor:
+        """Boxes in the image's pixels, cut at its edges."""
+        return boxes.clamp(min=0).minimum(boxes.new_tensor(self.image[::-1] * 2))

@@ -11,6 +11,7 @@ from driftwise.tasks.detection import Detection, ReadScores, ScoreReader, has_qu
 from driftwise.tasks.outputs import main_tensor
 from driftwise.tasks.segmentation import Segmentation
 from driftwise.tasks.task import Task
+from driftwise.tasks.yolo import Yolo
 from driftwise.tasks.zero_shot import encoders
 
 TASKS: dict[str, type[Task]] = {
@@ -62,6 +63,9 @@ class Expectation:
         """The task of the model, which gave `output` for `x`."""
         if self.scores is not None:
             return ReadScores.using(self.scores, output)
+        is_open = self.kind in (None, Detection) and not (lists_boxes(output) or has_queries(output))
+        if is_open and (yolo := Yolo.recognised(model, x, output)):
+            return yolo
         kind = self.kind or _by_output(x, output)
         return classification(output) if kind is SingleLabel else kind.of(model, output)
 

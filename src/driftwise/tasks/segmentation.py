@@ -20,13 +20,6 @@ _MOST_UPSAMPLED = 2**24
 _SCORED_PIXELS = 4096
 
 
-def _some_pixels(logits: Tensor) -> Tensor:
-    """(images, pixels, classes), on an even grid."""
-    sides = logits.shape[1:-1]
-    step = max(int((math.prod(sides) / _SCORED_PIXELS) ** (1 / len(sides))), 1)
-    return logits[(slice(None), *[slice(None, None, step)] * len(sides))].flatten(1, -2)
-
-
 def _entropy(probabilities: Tensor) -> Tensor:
     return -(probabilities * probabilities.clamp(min=1e-12).log()).sum(-1)
 
@@ -37,8 +30,6 @@ class Segmentation(Task):
 
     name = "segmentation"
     dense = True
-    # Nats. Any alignment evens out the classes of a mask a little, which raises its information but not its accuracy.
-    trivial_lead = 0.05
     columns = ("mask",)
 
     form: Any = field(default=None, compare=False, repr=False)
@@ -71,15 +62,22 @@ class Segmentation(Task):
         new = (scores[..., 0] if old.ndim == 3 else scores.movedim(-1, 1)).contiguous()
         return nested.map_tensors(lambda part: new if part is old else part, output)
 
+    def sampled(self, logits: Tensor) -> Tensor:
+        """(images, pixels, classes), on an even grid."""
+        if len(sides := logits.shape[1:-1]) == 1:
+            return logits
+        step = max(int((math.prod(sides) / _SCORED_PIXELS) ** (1 / len(sides))), 1)
+        return logits[(slice(None), *[slice(None, None, step)] * len(sides))].flatten(1, -2)
+
     def margins(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """In the dark, a segmenter is very sure that everything is one class. So the score is the mutual information
         between a pixel and its class: the entropy of the image's mix of classes, less that of the average pixel."""
-        probabilities = _some_pixels(logits).softmax(-1)
+        probabilities = self.sampled(logits).softmax(-1)
         information = _entropy(probabilities.mean(1)) - _entropy(probabilities).mean(1)
         return information, information
 
     def disagreement(self, a: Tensor, b: Tensor) -> Tensor:
-        return super().disagreement(_some_pixels(a), _some_pixels(b))
+        return super().disagreement(self.sampled(a), self.sampled(b))
 
     def located(self, answer: Any, placement: Placement) -> Tensor:
         """(height, width) class numbers, with -1 where the scores are NaN."""

@@ -29,8 +29,6 @@ class Task:
     name: ClassVar[str]
     dense: ClassVar[bool] = False
     """Whether one image holds many samples (pixels or boxes), so that it gives sound statistics alone."""
-    trivial_lead: ClassVar[float] = 0.0
-    """A lead in `margins` up to this size is no sign of a better model."""
 
     columns: ClassVar[tuple[str, ...]] = ()
     """The fields that `located_row` has besides those of every task."""
@@ -79,6 +77,10 @@ class Task:
         """`row` with the task's `columns`, and without boxes below `min_score`. None if the answer is not finite."""
         logits = self.model_logits(answer)
         return None if logits.isnan().any() or logits.isposinf().any() else self.row(answer, classes)
+
+    def sampled(self, logits: Tensor) -> Tensor:
+        """Enough of the logits for `margins` and `disagreement`."""
+        return logits
 
     def confidence(self, logits: Tensor) -> Tensor:
         """(images,): a score from 0 to 1 that needs no labels, and in which higher is better."""

@@ -53,7 +53,7 @@ def test_each_stream_has_its_own_estimate_which_is_saved_with_it(tmp_path):
     a, b = (shared.streams[name].health.estimated_accuracy for name in "ab")
     assert a != b == pytest.approx(alone.health.estimated_accuracy, abs=0.1)
     assert shared.health.estimated_accuracy is None
-    assert not [name for name in shared._layout.tensors(Scope.STREAM) if "estimator" in name]
+    assert not [name for name in shared.stream_states.layout.tensors(Scope.STREAM) if "estimator" in name]
     shared.save(tmp_path / "state")
     loaded = driftwise.load(tmp_path / "state", trained_net())
     for adapter in (shared, loaded):

@@ -165,7 +165,7 @@ def test_weights_are_held_once_and_what_is_trained_once_more_for_each_network(me
     held = memories(adapter, "conv2.weight") | memories(adapter.copy(), "conv2.weight")
     assert len(held) == copies
     assert model.conv2.weight.data_ptr() not in held
-    initial = {each.data_ptr() for name, each in adapter._initial.items() if name.endswith("conv2.weight")}
+    initial = {each.data_ptr() for name, each in adapter.stream_states.initial.items() if name.endswith("conv2.weight")}
     assert initial <= held
 
 
@@ -201,7 +201,7 @@ def test_renaming_an_attribute_is_no_new_format(tmp_path):
     adapter(BATCHES[0])
     adapter.save(tmp_path / "state")
     loaded = driftwise.load(tmp_path / "state", trained_net(), method=Renamed)
-    assert "average" in loaded._layout.tensors(Scope.STREAM)
+    assert "average" in loaded.stream_states.layout.tensors(Scope.STREAM)
     assert torch.equal(loaded(BATCHES[1]), adapter(BATCHES[1]))
 
 

@@ -100,8 +100,8 @@ class Executor:
 
             # torch.compile's own compiler, called directly: it runs nothing, so a failure leaves the state as it was.
             with torch.no_grad():
-                function = bind(_inductor.compile(graph, [*state, *tensors]), state)
-        if self.graph and tensors[0].is_cuda:
+                function = bind(graph, state, _inductor.compile(graph, [*state, *tensors]))
+        if self.graph and tensors and tensors[0].is_cuda:
             self._recorder = self._recorder or Recorder(tensors[0].device)
             return Replay(function, self._recorder)
         return function

@@ -43,8 +43,11 @@ def trace(
     inputs = [valueless.from_tensor(tensor) for tensor in (*state, *tensors_in(arguments))]
     stand_in = clone(owner, {id(real): fake for real, fake in zip(state, inputs, strict=False)})
 
+    results = []
+
     def run(*tensors: Tensor) -> Any:
-        return piece(stand_in, *with_tensors(arguments, tensors[len(state) :]))
+        results.append(piece(stand_in, *with_tensors(arguments, tensors[len(state) :])))
+        return results[0]
 
     token = _tracing.set(True)
     try:
@@ -64,15 +67,21 @@ def trace(
     for node in module.graph.nodes:
         node.meta.clear()
     module.recompile()
+    module.meta["returns_many"] = isinstance(results[0], list | tuple)
     return module, used
 
 
-def bind(graph: Callable[..., Any], state: Sequence[Tensor]) -> Callable[..., Any]:
-    """A traced or compiled graph as a function of its piece's tensors alone."""
+def bind(
+    graph: torch.fx.GraphModule, state: Sequence[Tensor], compiled: Callable[..., Any] | None = None
+) -> Callable[..., Any]:
+    """A traced graph, or what it was compiled to, as a function of its piece's tensors alone."""
+    function, returns_many = compiled or graph, graph.meta["returns_many"]
 
     @torch.no_grad()
     def run(*tensors: Tensor) -> Any:
-        outputs = graph(*state, *tensors)
-        return outputs[0] if isinstance(outputs, list | tuple) and len(outputs) == 1 else outputs
+        outputs = function(*state, *tensors)
+        if returns_many:
+            return tuple(outputs or ())
+        return outputs[0] if isinstance(outputs, list | tuple) else outputs
 
     return run

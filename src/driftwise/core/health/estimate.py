@@ -32,17 +32,6 @@ _LENIENCE = 0.05
 """The threshold is lowered by this many of them, since one that fits the copies underrates accuracy in the field."""
 
 
-class Grounds(NamedTuple):
-    """What a batch's answers are judged by."""
-
-    logits: Tensor
-    features: Tensor
-    context: Tensor
-    """What the preceding images add to the logits, where the stream has runs of one class."""
-    novelty: Tensor
-    """For each image, from 0 for a repeat of a recent one to 1."""
-
-
 class Answers(NamedTuple):
     """The frozen model's, on source images or on copies of them."""
 

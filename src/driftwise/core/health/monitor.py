@@ -10,7 +10,6 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from driftwise.core.health.blackout import Blackout
 from driftwise.core.health.estimate import AccuracyEstimator, Answers, answer_copies
 from driftwise.core.health.harm import Harm
 from driftwise.core.input.source import Source
@@ -21,6 +20,7 @@ from driftwise.core.model.network import Network
 from driftwise.core.model.normalization import moments, symmetric_kl
 from driftwise.core.model.probing import Shapes
 from driftwise.core.state import Buffers, Stored
+from driftwise.core.step import Step
 from driftwise.tasks import SingleLabel, Task
 
 WINDOW = 200
@@ -67,7 +67,7 @@ class Monitor(nn.Module):
     """
 
     stored = Stored(
-        *("untrained", "averages", "referenced", "rollbacks", "reference", "recent", "harm", "blackout", "unusable"),
+        *("untrained", "averages", "referenced", "rollbacks", "reference", "recent", "harm", "unusable"),
         *("estimator", "accuracy"),
     )
 
@@ -87,7 +87,7 @@ class Monitor(nn.Module):
         self.rollbacks = nn.Buffer(torch.tensor(0))
         self.reference = Buffers([])
         self.recent = Buffers([])
-        self.harm, self.blackout = Harm(), Blackout()
+        self.harm = Harm()
         self.unusable = nn.Buffer(torch.tensor(False))
         self.estimator = AccuracyEstimator()
         self.accuracy = nn.Buffer(torch.zeros(2))  # estimate, filled share
@@ -162,6 +162,18 @@ class Monitor(nn.Module):
         return int(self.referenced) >= WINDOW
 
     @torch.no_grad()
+    def read(self, task: Task, x: Tensor, step: Step) -> None:
+        """Take in the step of a method that makes frozen passes of its own."""
+        if not self.has_reference:
+            self.observe(task, x, step.logits)
+            return
+        if frozen := step.frozen:
+            self._compare(task, frozen.adapted, frozen.logits, frozen.moments, frozen.share)
+        if (block := step.block) and self.estimator.is_fitted:
+            right = self.estimator(block.logits, block.features, block.answers.argmax(1), block.context)
+            self._estimate(right[block.usable > 0])
+
+    @torch.no_grad()
     def observe(self, task: Task, x: Tensor, logits: Tensor, guarded: bool = False) -> Tensor:
         """Compare the adapter's logits with those of a frozen pass, which are returned."""
         # Reading a value waits for the device, so the step's own work is not counted here.
@@ -171,7 +183,7 @@ class Monitor(nn.Module):
             # With neither source data nor stored statistics, drift is measured from the stream's start.
             self._add_to_reference(seen, len(x))
         untrained = logits_and_features(self.untrained, self._head, x) if self.trains else None
-        self.compare(task, logits, frozen, seen, _rate(len(x)), untrained and untrained[0])
+        self._compare(task, logits, frozen, seen, _rate(len(x)), untrained and untrained[0])
         self.harm.observe(task, logits, frozen)
         if self.estimator.is_fitted:
             (predictor,), holds_back = self._predictor, guarded and bool(self.harm.found)
@@ -180,7 +192,7 @@ class Monitor(nn.Module):
             else:
                 # Training makes a model sure of its own answers, so weights that it has not touched judge them.
                 judge = untrained or self._pass_again(predictor, x)
-            self.estimate(*judge, (frozen if holds_back else logits).argmax(1))
+            self._estimate(self.estimator(*judge, (frozen if holds_back else logits).argmax(1)))
         self.averages.tolist()
         self.seconds += time.perf_counter() - start
         return frozen
@@ -193,12 +205,10 @@ class Monitor(nn.Module):
             buffer.copy_(before)
         return output
 
-    def estimate(self, logits: Tensor, features: Tensor, answers: Tensor, context: Tensor | float = 0.0) -> None:
-        """Take in a batch's answers, with the logits and the features by which to judge them."""
-        right = self.estimator(logits, features, answers, context).mean()
-        self.accuracy.lerp_(torch.stack([right, right.new_ones(())]).to(self.accuracy), _rate(len(answers)))
+    def _estimate(self, right: Tensor) -> None:
+        self.accuracy.lerp_(torch.stack([right.mean(), right.new_ones(())]).to(self.accuracy), _rate(len(right)))
 
-    def compare(
+    def _compare(
         self,
         task: Task,
         logits: Tensor,
@@ -207,7 +217,7 @@ class Monitor(nn.Module):
         rate: Tensor | float,
         untrained: Tensor | None = None,
     ) -> None:
-        """Take in one batch with the share `rate`. A method that makes frozen passes of its own calls this itself."""
+        """Take in one batch with the share `rate`."""
         confidence, expected = (logits if untrained is None else untrained).softmax(-1).nan_to_num(1.0).max(-1)
         answer = logits.argmax(-1)
         overturned = ((answer != expected) & (answer != frozen.argmax(-1))) | ~logits.isfinite().all(-1)

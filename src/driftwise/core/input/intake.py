@@ -1,7 +1,7 @@
 """What an adapter accepts as input. Everything here happens before a step, so refused input changes nothing."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,30 +16,25 @@ Normalization = tuple[float | Sequence[float] | Tensor, float | Sequence[float] 
 _LOWEST, _HIGHEST = -1.0, 2.0
 # Where the range is not declared: no usual normalisation comes near this, and 0–255 images pass it.
 _LARGEST_UNDECLARED = 32.0
-BLANK_SPAN = 4 / 255
-# The mean step between neighbouring pixels, as a share of the span: about 0.02 in photographs, 0.12 or more in noise.
-_ROUGHEST_PICTURE = 0.08
-
-
-class Frames(NamedTuple):
-    """What is known about each image of a batch."""
-
-    finite: np.ndarray
-    blank: np.ndarray
-    checksums: np.ndarray
 
 
 class Intake(nn.Module):
     """Converts and checks batches, and maps between the model's input and [0,1] images."""
 
-    stored = Stored("last_frame", "rejected", constant=("largest",))
+    stored = Stored("rejected", constant=("largest",))
 
     def __init__(
-        self, normalization: Normalization | None, needs_images: bool, dtype: torch.dtype, volumes: bool = False
+        self,
+        normalization: Normalization | None,
+        needs_images: bool,
+        dtype: torch.dtype,
+        volumes: bool = False,
+        channels_last: bool = False,
     ) -> None:
-        """`volumes` says that the model has 3-d convolutions, which take a clip's channels before its frames."""
+        """`volumes` says that the model has 3-d convolutions, which take a clip's channels before its frames.
+        With `channels_last`, which is the model's own layout then, a batch may come in either."""
         super().__init__()
-        self.volumes = volumes
+        self.volumes, self.channels_last = volumes, channels_last
         self.declared = normalization is not None
         self.needs_images = needs_images
         mean, std = _parse(normalization if normalization is not None else (0.0, 1.0))
@@ -47,7 +42,6 @@ class Intake(nn.Module):
         self.mean = nn.Buffer(mean.to(dtype), persistent=False)
         self.std = nn.Buffer(std.to(dtype), persistent=False)
         self.largest = nn.Buffer(torch.tensor(_LARGEST_UNDECLARED))
-        self.last_frame = nn.Buffer(torch.tensor(-1))
         self.rejected = nn.Buffer(torch.tensor(0))
 
     def channel_axis(self, x: Tensor) -> int:
@@ -89,6 +83,8 @@ class Intake(nn.Module):
         x = batch.detach().clone() if batch.is_inference() else batch.detach()
         if x.shape[:1] == (0,):
             return x.to(self.mean)
+        if self.channels_last and _has_channels_last(x):
+            x = x.permute(0, 3, 1, 2).contiguous()
         wrong_channels = x.ndim > 1 and len(self.mean) not in (1, x.shape[self.channel_axis(x)])
         if x.ndim < 2 or not x.numel() or wrong_channels or (self.needs_images and x.ndim not in (4, 5)):
             raise DriftwiseError(f"Cannot take a batch of shape {tuple(x.shape)}. {shape_remedy(x)}")
@@ -105,29 +101,15 @@ class Intake(nn.Module):
         """The source data shows what the model takes."""
         self.largest.copy_(self.largest.maximum(4 * source_images.abs().max()))
 
-    def inspect(self, x: Tensor) -> Frames:
-        """Find bad and blank frames, with one read from the device. Raises if the values have the wrong range."""
+    def inspect(self, x: Tensor) -> list[bool]:
+        """Whether each image is finite, with one read from the device. Raises if the values have the wrong range."""
         channels = x.movedim(self.channel_axis(x), 1).flatten(2) if x.ndim > 2 else x[:, None]
-        low, high = self.to_unit(channels.amin(2)), self.to_unit(channels.amax(2))
-        bits = channels.flatten(1).float().view(torch.int32)
-        checksums = (bits * torch.arange(1, bits.shape[1] + 1, device=x.device)).sum(1) % (2**52 - 47)
-        columns = [low.amin(1), high.amax(1), (high - low).amax(1), checksums, self.largest.expand(len(x))]
-        lows, highs, spans, frames, largest = torch.stack([column.double() for column in columns]).cpu().numpy()
-        finite = np.isfinite(lows) & np.isfinite(highs)
+        bounds = self.to_unit(torch.stack([channels.amin(2), channels.amax(2)], 2)).flatten(1)
+        read = torch.cat([bounds, self.largest.expand(len(x), 1)], 1).cpu().numpy()
+        finite = np.isfinite(read).all(1)
         if x.ndim >= 4 and finite.any():
-            self._check_range(lows[finite].min(), highs[finite].max(), largest[0])
-        blank = (spans <= BLANK_SPAN) & (x.ndim >= 4 and channels.shape[2] > 1)
-        if not self.declared:
-            # Some models take centred images of a tiny scale. A picture is then wide for its scale, and not noise.
-            for row in (blank & (lows < 0) & (spans > 4 * BLANK_SPAN * np.maximum(-lows, highs))).nonzero()[0]:
-                blank[row] = float(x[row].diff().abs().mean()) > _ROUGHEST_PICTURE * spans[row]
-        return Frames(finite, blank, frames)
-
-    def shows_nothing_new(self, frames: Frames, rows: list[int]) -> bool:
-        """Whether these rows of a stream are all blank, or all one frame over and over."""
-        checksums = frames.checksums[rows]
-        stuck = (checksums == checksums[0]).all() and (len(rows) > 1 or checksums[0] == int(self.last_frame))
-        return bool(stuck or frames.blank[rows].all())
+            self._check_range(read[finite, :-1].min(), read[finite, :-1].max(), read[0, -1])
+        return finite.tolist()
 
     def _check_range(self, low: float, high: float, largest: float) -> None:
         found = f"The batch has values from {low:.3g} to {high:.3g}"
@@ -154,8 +136,12 @@ def is_image_list(batch: Any) -> bool:
     return isinstance(batch, list | tuple) and all(isinstance(image, Tensor) and image.ndim == 3 for image in batch)
 
 
+def _has_channels_last(x: Tensor) -> bool:
+    return x.ndim == 4 and x.shape[-1] in (1, 3, 4) and x.shape[1] not in (1, 3)
+
+
 def shape_remedy(x: Tensor) -> str:
-    if x.ndim == 4 and x.shape[-1] in (1, 3, 4) and x.shape[1] not in (1, 3):
+    if _has_channels_last(x):
         return "Its channels seem to come last: pass batch.permute(0, 3, 1, 2)."
     if x.ndim == 3 and x.shape[0] in (1, 3):
         return "If it is a single image, pass image[None]."

@@ -1,6 +1,7 @@
 """The latest images and their answers, in memory only, to measure how much of the adaptation an export keeps."""
 
 from collections import deque
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +29,9 @@ class Recent:
         while len(self._batches) > max(most // len(x), 1):
             self._batches.popleft()
 
+    def convert(self, convert: Callable[[Tensor], Tensor]) -> None:
+        self._batches = deque((convert(x), convert(logits)) for x, logits in self._batches)
+
     @torch.no_grad()
     def export_note(self, stream: str | None, predictor: Network, original: nn.Module, exported: nn.Module) -> str:
         """In a sentence, how much of the adapter's change to the frozen model's answers the export has too."""
@@ -38,7 +42,11 @@ class Recent:
         for model in (original, exported):
             network = Network(model)
             network.running = predictor.running
-            gaps.append(torch.cat([task.disagreement(network(x), logits) for x, logits in self._batches]))
+            gaps.append(
+                torch.cat(
+                    [task.disagreement(task.sampled(network(x)), task.sampled(logits)) for x, logits in self._batches]
+                )
+            )
         changed, missed = (100 * float(gap.mean()) for gap in gaps)
         kept = 100 * (1 - missed / changed) if changed else 100
         return (

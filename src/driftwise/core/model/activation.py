@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
+from driftwise.core.model.black_box import BlackBox
 from driftwise.core.model.network import Network
 from driftwise.errors import DriftwiseWarning
 from driftwise.tasks import Detection, MultiLabel, Task
@@ -48,6 +49,8 @@ def _within_unit(scores: Tensor) -> bool:
 
 
 def _forced_output(network: Network, x: Tensor, sign: int) -> Any:
+    if isinstance(network.model, BlackBox):
+        return network.output(_extreme(sign, network, (), x), "stored")
     with ExitStack() as hooks:
         for layer in network.model.modules():
             if isinstance(layer, nn.Linear | _ConvNd):

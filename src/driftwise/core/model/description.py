@@ -16,6 +16,8 @@ class Description:
     trained_layers: tuple[str, ...]
     trained_parameters: int
     total_parameters: int
+    stages: tuple[str, ...] = ()
+    """Those of `auto` that the model and the source data allow. They are known once it has seen an image."""
 
     @classmethod
     def of(cls, method: str, predictor: Network, networks: Iterable[Network]) -> Self:
@@ -29,7 +31,10 @@ class Description:
         )
 
     def __str__(self) -> str:
+        stages = f" Its stages are: {'; '.join(self.stages)}." if self.stages else ""
+        if not self.total_parameters:
+            return f"{self.method} sees none of the model's layers.{stages}"
         return (
             f"{self.method} adapts the statistics of {len(self.statistics_layers)} layers, and trains "
             f"{self.trained_parameters:,} of {self.total_parameters:,} parameters in {len(self.trained_layers)} layers."
-        )
+        ) + stages

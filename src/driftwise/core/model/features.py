@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from driftwise.core.model.black_box import BlackBox
 from driftwise.core.model.network import Network, pooled_features
 from driftwise.core.model.normalization import Mode
 from driftwise.core.model.probing import Shapes
@@ -19,6 +20,8 @@ def find_head(network: Network, shapes: Shapes) -> str | None:
     task = network.running.task
     if task is None or task.dense:
         return None
+    if isinstance(network.model, BlackBox):
+        return "head" if network.model.head else None
     if network.running.features:
         return network.running.features
     names = {layer: name for name, layer in network.model.named_modules() if isinstance(layer, nn.Linear)}
@@ -34,11 +37,15 @@ def find_head(network: Network, shapes: Shapes) -> str | None:
 
 
 def logits_and_features(network: Network, head: str | None, x: Tensor, mode: Mode = "observe") -> tuple[Tensor, Tensor]:
-    """Without a head, a classifier's logits stand for its features, and a dense model has none."""
+    return output_and_features(network, head, x, mode)[1:]
+
+
+def output_and_features(network: Network, head: str | None, x: Tensor, mode: Mode) -> tuple[Any, Tensor, Tensor]:
+    """The output, its logits and the features. Without a head, a classifier's logits stand for those."""
     if head is None:
-        logits = network(x, mode)
-        return logits, logits.flatten(1).clone() if logits.ndim == 2 else x.new_zeros(x.shape[0], 0)
+        logits = network.logits_in(output := network.output(x, mode), x)
+        return output, logits, logits.clone() if logits.ndim == 2 else x.new_zeros(x.shape[0], 0)
     seen: list[Tensor] = []
     with network.model.get_submodule(head).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-        logits = network(x, mode)
-    return logits, pooled_features(seen[-1].to(x.dtype), x.shape[0])
+        output = network.output(x, mode)
+    return output, network.logits_in(output, x), pooled_features(seen[-1].to(x.dtype), x.shape[0])

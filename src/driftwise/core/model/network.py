@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from driftwise.core.model.black_box import NEEDS_LAYERS, BlackBox
 from driftwise.core.model.caches import Cache
 from driftwise.core.model.cloning import aliases, clone
 from driftwise.core.model.layers import is_batch_norm, is_within, select_parameters
 from driftwise.core.model.normalization import Call, Mode, Statistics
-from driftwise.core.model.passes import Passes
-from driftwise.core.model.weights import is_shareable, named_tensors, working_copy
+from driftwise.core.model.weights import is_shareable, lay_out, named_tensors, working_copy
 from driftwise.core.state import Stored
 from driftwise.errors import DriftwiseError
-from driftwise.tasks import Task
+from driftwise.tasks import SingleLabel, Task
 from driftwise.tasks.recognition import Expectation
 
 
@@ -32,8 +32,11 @@ class Running:
     changes_input: bool = False
     expected: Expectation = field(default_factory=Expectation)
     caches: tuple[Cache, ...] = ()
-    passes: Passes | None = None
-    """Set during a step, if the output holds more than its logits."""
+
+    @property
+    def known_task(self) -> Task:
+        """If only an image can show the task, it is taken for single-label until the first."""
+        return self.task or (self.expected.kind or SingleLabel)()
 
 
 def pooled_features(values: Tensor, images: int) -> Tensor:
@@ -87,7 +90,12 @@ class Network(nn.Module):
     def patched_layers(self) -> list[str]:
         return list(self._patched)
 
+    def require_layers(self) -> None:
+        if isinstance(self.model, BlackBox):
+            raise DriftwiseError(NEEDS_LAYERS)
+
     def require_batch_norm(self) -> None:
+        self.require_layers()
         if not self.norms:
             raise DriftwiseError(
                 "This method adapts the stored statistics of BatchNorm layers, and the model has none. "
@@ -98,6 +106,7 @@ class Network(nn.Module):
         self, layers: Sequence[str] = (), affine_only: bool = False, skip: Callable[[str], bool] | None = None
     ) -> list[nn.Parameter]:
         """Unfreeze and return the chosen parameters. `skip` leaves out modules by name, unless `layers` are given."""
+        self.require_layers()
         chosen = select_parameters(self.model, layers, affine_only)
         if skip is not None and not layers:
             chosen = {name: value for name, value in chosen.items() if not skip(name.rpartition(".")[0])}
@@ -152,11 +161,10 @@ class Network(nn.Module):
             mask: If given, only the rows where it is true shape the statistics.
             views: The rows are this many batches end to end, each with statistics of its own.
         """
-        output = self.output(x, mode, mask, views)
-        logits = self._task(x, output).logits(output).to(x.dtype)
-        if self.running.passes is not None:
-            self.running.passes.note(logits, output)
-        return logits
+        return self.logits_in(self.output(x, mode, mask, views), x)
+
+    def logits_in(self, output: Any, x: Tensor) -> Tensor:
+        return self._task(x, output).logits(output).to(x.dtype)
 
     def _task(self, x: Tensor, output: Any) -> Task:
         return self.running.task or self.running.expected.task(self.model, x, output)
@@ -203,6 +211,9 @@ class Network(nn.Module):
         return pooled_features(seen[0].to(x.dtype), len(x)), logits
 
     def feature_layers(self) -> list[nn.Module]:
+        if isinstance(self.model, BlackBox) and self.model.head:
+            return [self.model.head]
+        self.require_layers()
         name = self.running.features
         modules = dict(self.model.named_modules())
         layers = [layer for key, layer in modules.items() if (key == name if name else isinstance(layer, nn.Linear))]
@@ -230,6 +241,8 @@ class Network(nn.Module):
         for name, tensor in named_tensors(copied.model):
             if name in self._halves:
                 tensor.data = tensor.data.to(self._halves[name])
+        if self.running.channels_last:
+            lay_out([copied.model], torch.contiguous_format)
         copied.model.requires_grad_(False)
         for cache in self.running.caches:
             cache.refresh(copied.model)

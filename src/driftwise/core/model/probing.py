@@ -1,7 +1,7 @@
 """Finding out where a model lives, and what it takes and gives."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from driftwise.core.input.intake import shape_remedy
 from driftwise.core.model.activation import with_activation
+from driftwise.core.model.black_box import BlackBox
 from driftwise.core.model.fidelity import UsersModel, expect_same_output, find_caches, watched_pass
 from driftwise.core.model.network import Network
 from driftwise.errors import DriftwiseError
@@ -48,13 +49,13 @@ class Shapes:
 
 def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
     """The device and type of the model's largest weight."""
-    if not isinstance(model, nn.Module):
-        raise DriftwiseError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise DriftwiseError("The model has lazy layers without weights. Load its weights, or run it once, first.")
     weights = [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_floating_point()]
     if not weights:
-        raise DriftwiseError("The model has no floating-point weights. Pass a trained model that is not quantised.")
+        raise DriftwiseError(
+            "The model has no floating-point weights. If it is quantised, pass it as a function: lambda x: model(x)."
+        )
     if len({weight.device for weight in weights}) > 1:
         raise DriftwiseError("The model is spread over several devices. Move it to one with model.to(device).")
     largest = max(weights, key=Tensor.numel)
@@ -79,6 +80,8 @@ def probe(network: Network, x: Tensor, features: bool, users: UsersModel | None 
         pattern = 0.5 + 0.25 * torch.arange(grey.numel(), device=x.device).sin().view_as(grey).to(x.dtype)
         expect_same_output(network, users, pattern)
         running.caches = find_caches(network, pattern)
+        if isinstance(network.model, BlackBox) and not task.dense and getattr(output, "ndim", None) != 2:
+            task = replace(task, carries_more=True)
         running.task = task = with_activation(task, network, grey, output)
     width = network.with_features(grey, "stored")[0].shape[1] if features else 0
     return Shapes(tuple(x.shape[1:]), scores.shape[-1], task.logits(output).shape[-1], width, x.dtype, x.device)

@@ -1,6 +1,6 @@
 """The one copy of a model's weights that all networks of an adapter share."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -41,6 +41,14 @@ def working_copy(model: nn.Module) -> tuple[nn.Module, Halves]:
         if name in halves:
             tensor.data = tensor.data.float()
     return copied, halves
+
+
+def lay_out(models: Iterable[nn.Module], memory_format: torch.memory_format) -> None:
+    """Give the convolutions' weights this layout. Those that shared their memory still do."""
+    convert = once_for_each_memory(lambda weight: weight.to(memory_format=memory_format, copy=True))
+    for layer in (layer for model in models for layer in model.modules() if type(layer) is nn.Conv2d):
+        if (weight := layer._parameters.get("weight")) is not None:
+            weight.data = convert(weight.data)
 
 
 def once_for_each_memory(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:

@@ -1,8 +1,11 @@
 """Which tensors make up an adapter's state, what they are called in a file, and which of them a stream changes."""
 
+import weakref
 from collections.abc import Mapping
 from enum import Enum, auto
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from driftwise.core.state.tensors import Constant, State
@@ -15,10 +18,6 @@ class Scope(Enum):
     """Set once, as from source data. Streams and copies share them."""
     STREAM = auto()
     """Changed by a step. Each stream has its own."""
-
-
-Places = dict[str, tuple[str, Scope]]
-"""For each path in the code that has been looked up, its stored name and its scope."""
 
 
 class Stored:
@@ -60,9 +59,23 @@ def _locate(module: nn.Module, path: str, trusting: bool) -> tuple[str, Scope]:
 class Layout:
     """The live tensors of an adapter, by their stored names."""
 
-    def __init__(self, root: nn.Module, places: Places, trusting: bool) -> None:
+    def __init__(self, root: nn.Module, trusting: bool) -> None:
         """Without `trusting`, a tensor that a base class declares constant may yet be written to by a subclass."""
-        self._root, self._places, self._trusting = root, places, trusting
+        # With no cycle through the adapter, its memory is freed with it and not at some later collection.
+        self._owner: Any = weakref.ref(root)
+        self._places: dict[str, tuple[str, Scope]] = {}
+        self.trusting = trusting
+
+    def __reduce__(self) -> tuple[type, tuple[nn.Module, bool]]:
+        return Layout, (self._root, self.trusting)
+
+    @property
+    def _root(self) -> nn.Module:
+        return self._owner()
+
+    @property
+    def device(self) -> torch.device:
+        return next(self._root.buffers()).device
 
     def tensors(self, *scopes: Scope) -> State:
         return {name: tensor.detach() for name, (_, tensor) in self.find(*scopes).items()}
@@ -72,7 +85,7 @@ class Layout:
         found = {}
         for path, tensor in self._root.state_dict(keep_vars=True).items():
             if path not in self._places:
-                self._places[path] = _locate(self._root, path, self._trusting)
+                self._places[path] = _locate(self._root, path, self.trusting)
             name, scope = self._places[path]
             if scope in scopes and isinstance(tensor, Tensor):
                 found[name] = path, tensor

@@ -102,7 +102,77 @@ def _add_audit(state: State) -> None:
         state |= {f"memory.{name}": torch.zeros_like(state["memory.trust"]) for name in ("margin", "source_margin")}
 
 
-MIGRATIONS: list[Callable[[Header, Groups], None]] = [_to_format_2]
+_RENAMED_IN_3 = {
+    r"(monitor\.)?blackout\.": "screen.",
+    r"novelty\.": "screen.",
+    r"window\.(?=foreign_run)": "screen.",
+    r"window\.": "screen.window.",
+    r"filter\.(?=offset|log_gain)": "stages.filter.",
+    r"filter\.": "input_shift.",
+    r"(?=(alignment|class_means|memory)\.)": "stages.",
+}
+
+
+def _to_format_3(header: Header, groups: Groups) -> None:
+    """In format 3 one screen judges the frames, and `auto` has stages and audits its candidates in pairs.
+
+    What is new starts as in a new adapter, or is computed from the rest once that has been loaded.
+    """
+    for state in groups.values():
+        if header["input_size"] is None and "alignment.class_differences" in state:
+            # Before its first image, an `auto` without source data had only what the model stores.
+            _drop(state, "alignment.")
+        is_auto = "window.surprise_chance" in state and "audit.choice" in state
+        for name in ("intake.last_frame", *(("window.previous", "learnt.credit") if is_auto else ())):
+            state.pop(name, None)
+        # A user's own method may have parts with the names of auto's.
+        for pattern, prefix in (_RENAMED_IN_3 if is_auto else {r"monitor\.blackout\.": "screen."}).items():
+            for name in [name for name in state if re.match(pattern, name)]:
+                state[re.sub(f"^{pattern}", prefix, name)] = state.pop(name)
+        if "screen.has_seen_pictures" in state:
+            state["screen.has_seen_pictures"] = state["screen.has_seen_pictures"] > 0
+        if is_auto:
+            # The window and the source's spectrum were measured on whole frames.
+            state["screen.longest_side"] = torch.tensor(2**30)
+            _pair_candidates(state)
+            _fit_class_means(state)
+
+
+def _pair_candidates(state: State) -> None:
+    """There were always four: frozen, filter, early layers and all. Now there are those that the model allows."""
+    filters, aligns = "stages.filter.offset" in state, "stages.alignment.undone" in state
+    # Plain colour and contrast is new, and starts without evidence.
+    earlier = [0, *[0, 1] * filters, *[2, 3] * aligns]
+    is_known = torch.tensor([number == 0 or old > 0 for number, old in enumerate(earlier)])
+    lead, squared, usual, moved = (state.pop(f"audit.{n}")[earlier] for n in ("lead", "squared_lead", "usual", "moved"))
+    lead, squared = (torch.cat([part, moved[:, None]], 1) for part in (lead, squared))
+    leads = lead[:, None] - lead
+    leads[..., -1].abs_()
+    choice = max(number for number, old in enumerate(earlier) if old <= state["audit.choice"] and is_known[number])
+    state |= {
+        "audit.counts": state["audit.sample.length"] * (is_known[:, None] & is_known),
+        "audit.leads": leads,
+        "audit.squares": (squared[:, None] - squared).abs().maximum(leads.square()),
+        "audit.usual": usual[:, None].repeat(1, len(earlier), 1),
+        "audit.choice": torch.tensor(choice),
+    }
+    _drop(state, "audit.sample.")
+
+
+def _fit_class_means(state: State) -> None:
+    """They get a discriminant of their size. An adapter that can have none no longer holds empty ones."""
+    state["stages.class_means.slopes"] = torch.zeros_like(state["stages.class_means.sums"])
+    state["stages.class_means.bias"] = torch.zeros_like(state["stages.class_means.counts"])
+    if not state["stages.class_means.sums"].numel():
+        _drop(state, "stages.class_means.")
+
+
+def _drop(state: State, prefix: str) -> None:
+    for name in [name for name in state if name.startswith(prefix)]:
+        del state[name]
+
+
+MIGRATIONS: list[Callable[[Header, Groups], None]] = [_to_format_2, _to_format_3]
 """The first turns format 1 into format 2, and so on."""
 
 
@@ -111,6 +181,7 @@ def latest_format() -> int:
 
 
 def migrate(header: Header, groups: Groups) -> None:
+    header["migrated"] = header["version"] < latest_format()
     for migration in MIGRATIONS[header["version"] - 1 :]:
         migration(header, groups)
         header["version"] += 1

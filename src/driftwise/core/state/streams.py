@@ -1,19 +1,17 @@
-"""Many streams on one adapter. Each has its own copy of what a step changes, and shares all else."""
+"""The states of an adapter's streams. Each has its own copy of what a step changes, and shares all else."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from driftwise.core.state.layout import Scope
-from driftwise.core.state.tensors import State
+from driftwise.core.state.layout import Layout, Scope
+from driftwise.core.state.tensors import State, snapshot
 from driftwise.errors import DriftwiseError
-
-if TYPE_CHECKING:
-    from driftwise.core.adapter import Adapter
 
 LONGEST_NAME = 200
 
@@ -34,21 +32,64 @@ class StreamState:
     """What the guard would go back to."""
 
 
-class StreamStates(dict[str, StreamState]):
-    """The named streams' states. That of the stream without a name is in the adapter's own tensors."""
+class States:
+    """The adapter's own tensors hold the active stream's state, which is the unnamed one's between calls."""
 
-    limit = 1000
-    live: State | None = None
-    """The adapter's own tensors, once they have been looked up."""
-    active: str | None = None
-    """The stream whose state is in the adapter's own tensors for now."""
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.initial: State = {}
+        """What `reset` returns to, and what new streams begin with."""
+        self.healthy: State = {}
+        """The active stream's."""
+        self.named: dict[str, StreamState] = {}
+        self.active: str | None = None
+        self.limit = 1000
+        self._live: list[State] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy has tensors of its own.
-        return {**vars(self), "live": None}
+        return {**vars(self), "_live": None}
 
-    def __missing__(self, name: str) -> StreamState:
-        raise UnknownStream(f"There is no stream {name!r}. A stream begins with its first batch.")
+    def __getitem__(self, name: str) -> StreamState:
+        if name not in self.named:
+            raise UnknownStream(f"There is no stream {name!r}. A stream begins with its first batch.")
+        return self.named[name]
+
+    def current(self) -> State:
+        """The active stream's tensors themselves."""
+        return self.layout.tensors(Scope.STREAM)
+
+    def copy_of_current(self) -> State:
+        return {name: tensor.clone() for name, tensor in self.current().items()}
+
+    def start_from(self, state: State, weights: Iterable[Tensor]) -> None:
+        self._live = None
+        self.initial = snapshot(state, weights)
+
+    def reset(self) -> None:
+        self.layout.restore(self.initial)
+        self.named.clear()
+        self.healthy = {}
+
+    def start(self, name: str, current: State | None = None, healthy: State | None = None) -> None:
+        """Begin a named stream, from the initial state unless another is given."""
+        device = self.layout.device
+        own = {key: tensor.to(device, copy=True).contiguous() for key, tensor in (current or self.initial).items()}
+        self.named[name] = StreamState(own, healthy or {})
+
+    @contextmanager
+    def entered(self, name: str | None) -> Iterator[None]:
+        """Within the block, this stream is the active one. The caller holds the adapter's lock."""
+        if name is None:
+            yield
+            return
+        self._exchange(state := self[name])
+        self.active = name
+        try:
+            yield
+        finally:
+            self.active = None
+            self._exchange(state)
 
     def rows_by_name(self, stream: str | Sequence[str] | None, count: int) -> dict[str | None, list[int]]:
         """Which rows of a batch each stream has. Raises if a name is unfit, or there is no room for it."""
@@ -71,48 +112,33 @@ class StreamStates(dict[str, StreamState]):
                 raise DriftwiseError(
                     f"A stream cannot be called {name!r:.60}. Give text of 1 to {LONGEST_NAME} characters."
                 )
-        if (new := {name for name in names if name not in self}) and len(self) + len(new) > self.limit:
+        if (new := {name for name in names if name not in self.named}) and len(self.named) + len(new) > self.limit:
             raise TooManyStreams(
                 f"There is no room for the stream {min(new)!r}: the limit is {self.limit:,} streams. Drop one that has "
                 "ended with adapter.streams.drop(name), or raise adapter.streams.limit."
             )
 
     def convert(self, convert: Callable[[Tensor], Tensor]) -> None:
-        self.live = None
-        for state in self.values():
+        self._live = None
+        for state in self.named.values():
             state.current = {key: convert(tensor) for key, tensor in state.current.items()}
 
-
-def start(adapter: "Adapter", name: str, current: State | None = None, healthy: State | None = None) -> None:
-    """Begin a stream, from the adapter's initial state unless another is given."""
-    device = adapter.intake.mean.device
-    own = {key: tensor.to(device, copy=True).contiguous() for key, tensor in (current or adapter._initial).items()}
-    adapter._streams[name] = StreamState(own, healthy or {})
-
-
-@contextmanager
-def active(adapter: "Adapter", name: str | None) -> Iterator[None]:
-    """Within the block, the adapter's own tensors are this stream's. The caller holds the adapter's lock."""
-    if name is None:
-        yield
-        return
-    _exchange(adapter, state := adapter._streams[name])
-    adapter._streams.active = name
-    try:
-        yield
-    finally:
-        adapter._streams.active = None
-        _exchange(adapter, state)
+    def _exchange(self, state: StreamState) -> None:
+        # By value, since compiled and replayed steps are bound to the memory of the adapter's own tensors.
+        groups = self._live or _by_type(self.current())
+        if self.layout.trusting:
+            self._live = groups
+        for live in groups:
+            ours, theirs = list(live.values()), [state.current[key] for key in live]
+            parked = [torch.empty_like(tensor) for tensor in ours]
+            for target, origin in ((parked, ours), (ours, theirs), (theirs, parked)):
+                torch._foreach_copy_(target, origin)
+        self.healthy, state.healthy = state.healthy, self.healthy
 
 
-def _exchange(adapter: "Adapter", state: StreamState) -> None:
-    # By value, since compiled and replayed steps are bound to the memory of the adapter's own tensors.
-    live = adapter._streams.live or adapter._layout.tensors(Scope.STREAM)
-    if adapter.shares_weights:
-        adapter._streams.live = live
-    ours, theirs = list(live.values()), [state.current[key] for key in live]
-    parked = [tensor.clone() for tensor in ours]
-    torch._foreach_copy_(ours, theirs)
-    torch._foreach_copy_(theirs, parked)
-    if guard := adapter.guard:
-        guard.healthy, state.healthy = state.healthy, guard.healthy
+def _by_type(state: State) -> list[State]:
+    """A GPU copies a list of tensors in one launch only if they are of one type."""
+    groups: dict[torch.dtype, State] = defaultdict(dict)
+    for name, tensor in state.items():
+        groups[tensor.dtype][name] = tensor
+    return list(groups.values())

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from driftwise.core.model.onnx_file import PLACEHOLDER_DOMAIN
 from driftwise.deploy.adaptive_onnx.pieces import Piece
 
 
@@ -23,6 +24,8 @@ class Graph:
     weights: dict[str, onnx.TensorProto] = field(default_factory=dict)
     """Shared with all branches and named by content, so that the file holds each weight once."""
     numbers: Iterator[int] = field(default_factory=itertools.count)
+    model: Piece | None = None
+    """What the placeholder for a user's own graph stands for."""
 
     def op(self, kind: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> Any:
         """Add an operator. An input that is not a name is a constant."""
@@ -47,7 +50,7 @@ class Graph:
         names |= {name: self.state[path] for path, name in piece.state.items()}
         for weight in piece.weights:
             names[weight.name] = self.constant(values := numpy_helper.to_array(weight))
-            if values.ndim and values.dtype == np.float32:
+            if values.ndim and values.dtype in (np.float32, np.float16):
                 # ONNX Runtime prepares fast kernels only for a branch's own weights, and folds this into one.
                 names[weight.name] = self.op("Reshape", names[weight.name], values.shape, allowzero=1)
 
@@ -55,6 +58,9 @@ class Graph:
             return name and names.get(name, prefix + name)
 
         for node in piece.nodes:
+            if node.domain == PLACEHOLDER_DOMAIN and self.model:
+                names |= zip(node.output, self.call(self.model, *map(renamed, node.input)), strict=False)
+                continue
             self.nodes.append(copied := onnx.NodeProto())
             copied.CopyFrom(node)
             _rename(copied, renamed)
@@ -88,7 +94,7 @@ class Graph:
         return list(self.op("Loop", self.op("Size", items), True, outputs=len(results), body=closed))
 
     def _branch(self) -> "Graph":
-        return Graph(dict(self.state), [], self.weights, self.numbers)
+        return Graph(dict(self.state), [], self.weights, self.numbers, self.model)
 
     def _closed(self, inputs: list[onnx.ValueInfoProto], results: Sequence[str]) -> onnx.GraphProto:
         # A branch may not hand on a value from outside as it is.

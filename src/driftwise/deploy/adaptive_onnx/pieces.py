@@ -11,7 +11,11 @@ import torch
 from onnxscript import optimizer
 from torch import Tensor, nn
 
-Function = Callable[..., Sequence[Tensor]]
+from driftwise.core.execution.tracing import tensors_in, with_tensors
+from driftwise.tasks import nested
+
+Function = Callable[..., Sequence[Any]]
+LEAST_OPSET = 20
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class Piece:
 class _Example(NamedTuple):
     function: Function
     arguments: list[Tensor]
-    batch_axes: Sequence[int | None]
+    batch_axes: list[dict[int, Any] | None]
     results: int
     changed: list[str]
 
@@ -46,44 +50,63 @@ class _Calling(nn.Module):
 class Pieces(nn.Module):
     """Exports all pieces side by side in one graph, since each start of the exporter takes several seconds."""
 
-    def __init__(self, adapter: nn.Module, state: Mapping[str, Tensor]) -> None:
-        """`state` is by its paths in the adapter, and stays as it is."""
+    def __init__(
+        self, adapter: nn.Module, state: Mapping[str, Tensor], kept: Callable[[Any], tuple[Tensor, ...]]
+    ) -> None:
+        """`state` is by its paths in the adapter, and stays as it is. Of a model's whole output, the `kept` go on."""
         super().__init__()
-        self._calling, self._state = _Calling(adapter), state
+        self._calling, self._state, self._kept = _Calling(adapter), state, kept
         self._examples: dict[str, _Example] = {}
 
     @torch.no_grad()
-    def add(self, name: str, function: Function, *arguments: Tensor, batch_axes: Sequence[int | None]) -> Any:
-        """Note a piece, and return its results for these arguments."""
+    def try_out(self, function: Function, arguments: Sequence[Any]) -> tuple[Sequence[Tensor], list[str]]:
+        """The results for these arguments, and the parts of the state that it would change."""
         own = {path: tensor.clone() for path, tensor in self._state.items()}
         results = self._run(function, arguments, own)
         # torch counts the writes to each tensor.
-        changed = [path for path, tensor in own.items() if tensor._version]
-        copies = [argument.clone(memory_format=torch.contiguous_format) for argument in arguments]
-        self._examples[name] = _Example(function, copies, batch_axes, len(results), changed)
-        return results
+        return results, [path for path, tensor in own.items() if tensor._version]
+
+    def add(self, name: str, function: Function, arguments: Sequence[Any], larger: Sequence[Any]) -> None:
+        """`larger` are the arguments for a larger batch, which show the axes whose size varies."""
+        results, changed = self.try_out(function, arguments)
+        copies = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors_in(arguments)]
+        axes = [
+            {axis: torch.export.Dim.AUTO for axis, size in enumerate(ours.shape) if size != theirs.shape[axis]} or None
+            for ours, theirs in zip(copies, tensors_in(larger), strict=True)
+        ]
+
+        def of_tensors(*tensors: Tensor) -> Sequence[Tensor]:
+            return function(*with_tensors(arguments, tensors))
+
+        self._examples[name] = _Example(of_tensors, copies, axes, len(nested.tensors(results)), changed)
 
     def forward(self, arguments: list[list[Tensor]], state: list[Tensor]) -> list[Tensor]:
         before, outputs = dict(zip(self._state, state, strict=True)), []
         for example, given in zip(self._examples.values(), arguments, strict=True):
             own = {path: before[path].clone() for path in example.changed}
-            outputs += [*self._run(example.function, given, before | own), *own.values()]
+            outputs += [*nested.tensors(self._run(example.function, given, before | own)), *own.values()]
         return outputs
 
-    def _run(self, function: Function, arguments: Sequence[Tensor], state: Mapping[str, Tensor]) -> Sequence[Tensor]:
+    def _run(self, function: Function, arguments: Sequence[Tensor], state: Mapping[str, Tensor]) -> Sequence[Any]:
         in_place = {f"adapter.{path}": tensor for path, tensor in state.items()}
-        return torch.func.functional_call(self._calling, in_place, (function, *arguments), tie_weights=False)
+        results = torch.func.functional_call(self._calling, in_place, (function, *arguments), tie_weights=False)
+        return tuple(each if isinstance(each, Tensor) else (self._kept(each[0]),) for each in results)
 
     @torch.no_grad()
-    def export(self) -> tuple[dict[str, Piece], onnx.ModelProto]:
+    def export(self, opset: int) -> tuple[dict[str, Piece], onnx.ModelProto]:
         """The pieces by name, and the model that they were cut from."""
         examples = self._examples.values()
         inputs = [example.arguments for example in examples], [tensor.clone() for tensor in self._state.values()]
-        axes = [[None if a is None else {a: torch.export.Dim.AUTO} for a in each.batch_axes] for each in examples]
+        axes = [example.batch_axes for example in examples]
         with _rare_collections():
             # The whole optimiser would drop the addition of any number below 1e-8, and those keep divisions finite.
             program = torch.onnx.export(
-                self, inputs, dynamic_shapes=(axes, [None] * len(self._state)), verbose=False, optimize=False
+                self,
+                inputs,
+                dynamic_shapes=(axes, [None] * len(self._state)),
+                opset_version=opset,
+                verbose=False,
+                optimize=False,
             )
             assert program is not None
             optimizer.fold_constants(program.model)

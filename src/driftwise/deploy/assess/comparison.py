@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from driftwise.api import adapt
 from driftwise.core import Adapter
-from driftwise.core.health.blackout import Blackout
+from driftwise.core.input.screen import Screen
 from driftwise.core.model.features import logits_and_features
 from driftwise.deploy.assess.calibration import Calibration
 from driftwise.deploy.assess.result import Example
@@ -99,7 +99,7 @@ class Comparison:
         self._kept: list[tuple[float, int, Kept]] = []
         # Its own stream of draws, so that the sample is independent of a shuffle with the same seed.
         self._draws = np.random.default_rng([self.adapter.random.seed, 1])
-        self._is_noise = Blackout().to(self.adapter.intake.mean)
+        self._screen: Screen | None = None
 
     @property
     def task(self) -> Task:
@@ -117,17 +117,17 @@ class Comparison:
     def add(self, batch: Tensor, positions: Sequence[int], items: Sequence[str] | None = None) -> list[int]:
         """Take in the stream's next batch, and return those of its rows that could be used."""
         x = self.adapter.intake.convert(batch)
-        frames = self.adapter.intake.inspect(x)
-        used = frames.finite.nonzero()[0].tolist()
+        used = [row for row, is_finite in enumerate(self.adapter.intake.inspect(x)) if is_finite]
         self.left_out += len(x) - len(used)
         if not used:
             return used
         x = x[used]
-        answer = self.adapter(x)
+        answer, step = self.adapter.forward_with_step(x)
         task, calibration = self.task, self.calibration
         adapted = task.logits(answer).to(x.dtype)
-        unfamiliar = self._is_noise(x) | torch.from_numpy(frames.blank[used]).to(x.device)
-        grounds = self.adapter.grounds
+        self._screen = self._screen or Screen(self.adapter.try_input_size(x), self.adapter.intake)
+        blank, noise, _ = self._screen.look(x)
+        unfamiliar, grounds = blank | noise, step and step.grounds
         novelty = grounds.novelty if grounds else x.new_ones(len(x))
         revised = less_alike = torch.zeros_like(unfamiliar)
         if calibration and grounds:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from driftwise.core.state.saving import stream_writer
 from driftwise.data.masks import encode_mask
 from driftwise.deploy.adaptation import Adaptation
 from driftwise.deploy.rows import health_fields, plain
@@ -153,4 +152,5 @@ class Service:
         return self.records[name]
 
     def _writer(self, name: str) -> Callable[[], None]:
-        return stream_writer(self.adapter, name, self.folder.file(name), {"images": self.records[name].images})
+        extra = {"images": self.records[name].images}
+        return self.adapter.state_files.stream_writer(name, self.folder.file(name), extra)

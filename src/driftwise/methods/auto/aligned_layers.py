@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from driftwise.core import Statistics
-from driftwise.core.execution.tracing import is_tracing
 from driftwise.core.model.layers import is_batch_norm, is_norm
 from driftwise.core.model.normalization import Call
 
@@ -18,20 +17,14 @@ LayerStatistics = Callable[[int, Tensor], tuple[Tensor, Tensor]]
 
 
 @dataclass
-class Pass:
+class Layers:
     """What the layers share: their stored statistics, and whom to ask for others during a forward pass."""
 
     stored: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    early: list[bool] = field(default_factory=list)
+    """Whether each is in the model's first half."""
     statistics: LayerStatistics | None = None
-    rows_are_images: bool = True
-    """Whether every layer has so far had one row for each image, so that each image can have statistics of its own."""
-    fused: set[int] = field(default_factory=set)
-    """The layers whose work the convolutions before them do in this pass."""
-
-    def ask(self, index: int, x: Tensor, call: Call) -> tuple[Tensor, Tensor] | None:
-        if not is_tracing() and len(x) != call.images:
-            self.rows_are_images = False
-        return self.statistics(index, x) if self.statistics else None
+    call: Call = field(default_factory=Call)
 
     def enrol(self, mean: Tensor, var: Tensor) -> int:
         self.stored.append((mean, var))
@@ -47,21 +40,36 @@ class Pass:
 
 
 class AlignedBatchNorm(Statistics):
-    """Its own `mean` and `var` are filled only for an export, and are no part of the state."""
+    """Its own `mean` and `var` stay the stored ones, and are no part of the state."""
 
-    def __init__(self, layer: nn.Module, call: Call, shared: Pass) -> None:
+    name: str
+
+    def __init__(self, layer: nn.Module, call: Call, shared: Layers) -> None:
         super().__init__(layer, call)
         self.mean, self.var = nn.Buffer(self.mean, persistent=False), nn.Buffer(self.var, persistent=False)
         self.shared, self.index = shared, shared.enrol(self.mean, self.var)
 
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """A short way for the usual layer, whose arithmetic takes less time than Python's calls in a small model."""
+        if type(self.layer) is not nn.BatchNorm2d:
+            return super().forward(x, *args, **kwargs)
+        own, ask = self.layer._parameters, self.shared.statistics
+        mean, var = ask(self.index, x) if ask else (self._buffers["mean"], self._buffers["var"])
+        if mean is None or mean.ndim > 1 or "weight" not in own:
+            return super().forward(x)
+        return torch.batch_norm(x, own["weight"], own["bias"], mean, var, False, 0.0, self.eps, True)
+
     def adapt(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-        if self.index in self.shared.fused:
-            return x
-        mean, var = self.shared.ask(self.index, x, self.call) or (self.layer.running_mean, self.layer.running_var)
+        mean, var = ask(self.index, x) if (ask := self.shared.statistics) else (self.mean, self.var)
         if mean.ndim == 1:
             return self.normalize(x, mean, var, weight, bias)
         scale = (var + self.eps).rsqrt() * (1 if weight is None else weight)
         return _scaled(x, scale, (0 if bias is None else bias) - mean * scale)
+
+    def fold_into(self, model: nn.Module, mean: Tensor, var: Tensor) -> None:
+        layer: Any = model.get_submodule(self.name)
+        layer.running_mean.copy_(mean)
+        layer.running_var.copy_(var)
 
 
 def _scaled(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
@@ -79,7 +87,7 @@ def has_scale_and_shift(layer: nn.Module) -> bool:
 class AlignedOutput(nn.Module):
     """Corrects the output of a layer that stores no statistics, as a BatchNorm after it with mean 0 and variance 1."""
 
-    def __init__(self, name: str, layer: Any, call: Call, shared: Pass) -> None:
+    def __init__(self, name: str, layer: Any, call: Call, shared: Layers) -> None:
         super().__init__()
         self.name, self.call, self.width = name, call, len(layer.bias)
         # timm's fused layers pass through `drop` between normalising and activating.
@@ -96,13 +104,11 @@ class AlignedOutput(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         (target,) = self._target
         output: Tensor = type(target).forward(target, *args, **kwargs)
-        if self.call.mode == "stored":
+        if self.call.mode == "stored" or self.shared.statistics is None:
             return output
         first = output.shape[1] == self.width and (self.channels_first or output.shape[-1] != self.width)
         values = output if first else output.movedim(-1, 1)
-        if (statistics := self.shared.ask(self.index, values, self.call)) is None:
-            return output
-        mean, var = statistics
+        mean, var = self.shared.statistics(self.index, values)
         values = _scaled(values, scale := var.rsqrt(), -mean * scale)
         return values if first else values.movedim(1, -1)
 

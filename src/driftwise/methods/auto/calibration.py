@@ -1,42 +1,43 @@
 """What `auto` measures on the source data: each statistic, and how far one image and one class move it."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from driftwise.core.health.source_features import IMAGES_A_CLASS, can_vote
+from driftwise.core.input.sampling import Spectrum
+from driftwise.core.input.screen import Screen
 from driftwise.core.input.source import Source
-from driftwise.core.model.normalization import Call
-from driftwise.methods.auto.alignment import (
-    Alignment,
-    difference,
-    distance,
-    floor_for,
-    image_distance,
-    image_moments,
-    merged,
-)
-from driftwise.methods.auto.constants import constants_for
-from driftwise.methods.auto.novelty import layout
+from driftwise.methods.auto.aligned_layers import LayerStatistics
+from driftwise.methods.auto.alignment import Alignment
+from driftwise.methods.auto.layer_moments import difference, distance, floor_for, image_distance, image_moments, merged
 from driftwise.methods.auto.source_groups import Groups
+from driftwise.methods.auto.stage import SourceSummary
 
-if TYPE_CHECKING:
-    from driftwise.methods.auto.method import Auto
-
+_SOURCE_IMAGES, _DENSE_SOURCE_IMAGES = 2000, 100
+"""More would hardly sharpen the statistics, and would slow the start."""
 _BATCH = 25
+
+Run = Callable[[Tensor, LayerStatistics | None], tuple[Any, ...]]
 
 
 @torch.no_grad()
-def learn_source(auto: "Auto", source: Source) -> None:
-    """One pass over a sample of the source data, which calibrates every part."""
-    dense = auto.task.dense
-    rows = source.shuffled(constants_for(dense).source_images)
+def measure_source(
+    source: Source, run: Run, screen: Screen, alignment: Alignment | None
+) -> tuple[SourceSummary, Groups]:
+    """One pass over a sample of the source data, which also calibrates the layers. `run` gives logits and features."""
+    dense = source.task.dense
+    rows = source.shuffled(_DENSE_SOURCE_IMAGES if dense else _SOURCE_IMAGES)
     parts = rows.split(1) if dense else rows.tensor_split(max(len(rows) // _BATCH, 1))
-    guesses = [] if source.labelled else [_guess(auto, source, part) for part in parts]
+    # The model knows its source images, so its answers can stand for their labels. A dense task needs none.
+    guesses = [
+        screen.last_frame.new_zeros(len(part), 0).long() if dense else run(source.images(part), None)[0].argmax(-1)
+        for part in (() if source.labelled else parts)
+    ]
     listed = torch.cat(guesses) if guesses else source.labelled_rows()[1]
     groups = Groups(listed, len(rows) / len(listed))
-    layers = LayerCalibration(auto.alignment, auto.network.call) if auto.alignment else None
+    layers = LayerCalibration(alignment) if alignment else None
     batches = []
     for index, part in enumerate(parts):
         x, labels = source.load(part)
@@ -44,38 +45,14 @@ def learn_source(auto: "Auto", source: Source) -> None:
         members = groups.members(labels)
         if layers:
             layers.members = members
-        logits, features = auto._pass(x, layers)
-        auto.blackout(x)
-        batches.append([labels, members, logits.flatten(1, -2).mean(1) if dense else logits, features])
-        if auto.basis:
-            colour, coefficients, power = auto._basis_for(x).analyse(x)
-            batches[-1] += [colour, power, layout(coefficients)]
-
-    labels, members, logits, features, *of_pictures = map(torch.cat, zip(*batches, strict=True))
-    auto.mix.calibrate(logits.softmax(-1), groups.known)
+        # A dense model's answers tell nothing here, so it runs only for its layers.
+        outputs = run(x, layers)[:2] if layers or not dense else ()
+        spectrum = (sampler := screen.sampler_for(x)) and sampler.analyse(sampler.sample(x))
+        batches.append([labels, members, *([x.new_zeros(1, 0)] * 2 if dense else outputs), *(spectrum or ())])
+    labels, members, logits, features, *spectra = map(torch.cat, zip(*batches, strict=True))
     if layers:
         layers.finish(len(groups.known))
-    if auto.novelty and auto.filter:
-        colours, powers, layouts = of_pictures
-        auto.novelty.calibrate(layouts)
-        auto.filter.calibrate(colours, powers, members)
-    if auto.memory:
-        auto.memory.calibrate(logits)
-    if can_vote(labels):
-        auto.audit.source.fill(features, labels)
-        auto.class_means.calibrate(features, labels)
-    elif auto.audit.needs_vote:
-        auto.warn_idle(
-            "with two classes, a correction is judged by source images of both, so only runs of one class can help",
-            f"Pass at least {IMAGES_A_CLASS} of each as source=.",
-        )
-
-
-def _guess(auto: "Auto", source: Source, rows: Tensor) -> Tensor:
-    """The model knows its source images, so its answers can stand for their labels. A dense task needs none."""
-    if auto.task.dense:
-        return auto.window.mean.new_zeros(len(rows), 0, dtype=torch.long)
-    return auto.network(source.images(rows), "stored").argmax(-1)
+    return SourceSummary(labels, members, logits, features, Spectrum(*spectra) if spectra else None), groups
 
 
 class LayerCalibration:
@@ -84,18 +61,16 @@ class LayerCalibration:
     members: Tensor
     """(images, groups): whether each image is in each group. The first group is that of all images."""
 
-    def __init__(self, alignment: Alignment, call: Call) -> None:
-        self.alignment, self.call = alignment, call
-        means, variances = (part.split(alignment.widths) for part in (alignment.stored_mean, alignment.stored_var))
-        self.stored = list(zip(means, variances, strict=True))
+    def __init__(self, alignment: Alignment) -> None:
+        self.alignment, self.stored = alignment, alignment.serving(alignment.original)
         self.groups: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
-        self.image_distances: list[list[Tensor]] = [[] for _ in self.stored]
+        self.image_distances: list[list[Tensor]] = [[] for _ in alignment.widths]
 
     def __call__(self, index: int, x: Tensor) -> tuple[Tensor, Tensor]:
-        if (by_image := self.call.by_image(x)) is not None:
+        if (by_image := self.alignment.layers.call.by_image(x)) is not None:
             with torch.autocast(x.device.type, enabled=False):
                 self._record(index, *image_moments(by_image))
-        return self.stored[index]
+        return self.stored(index, x)
 
     def _record(self, index: int, means: Tensor, variances: Tensor) -> None:
         counts = self.members.sum(0, dtype=means.dtype)[:, None]

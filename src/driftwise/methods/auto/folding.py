@@ -1,4 +1,4 @@
-"""Folding the input filter into a model: into its first convolution as far as that kernel reaches, and the rest into
+"""Folding an input stage into a model: into its first convolution as far as that kernel reaches, and the rest into
 its normalisation layers."""
 
 import math
@@ -10,24 +10,26 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from driftwise.core.input.sampling import BANDS, bands, cosines
 from driftwise.core.model.layers import is_batch_norm
 from driftwise.core.model.normalization import Call, moments
-from driftwise.methods.auto.aligned_layers import AlignedOutput, LayerStatistics, Pass, has_scale_and_shift
-from driftwise.methods.auto.alignment import floor_for
-from driftwise.methods.auto.spectrum import Basis, InputFilter
+from driftwise.methods.auto.aligned_layers import AlignedOutput, Layers, LayerStatistics, has_scale_and_shift
+from driftwise.methods.auto.input_shift import InputShift
+from driftwise.methods.auto.layer_moments import floor_for
+from driftwise.methods.auto.stage import InputStage
 
 # Loose enough for a model in half precision.
 _ROUNDING = 1e-2
 _MOST_IMAGES, _MOST_PIXELS = 64, 2**19
 
 
-def fold_filter(model: nn.Module, input_filter: InputFilter, basis: Basis) -> None:
+def fold_input_stage(model: nn.Module, stage: InputStage, shift: InputShift, size: tuple[int, ...]) -> None:
     """Change `model` in place, so that its layers see raw images as they saw filtered ones.
 
     That is measured on random images with the stream's colour and spectrum, since a state holds no real ones.
     """
     like = max(model.parameters(), key=Tensor.numel)
-    raw, filtered = (images.to(like) for images in _stand_ins(input_filter, basis))
+    raw, filtered = (images.to(like) for images in _stand_ins(stage, shift, size))
     wanted: dict[int, tuple[Tensor, Tensor]] = {}
 
     def record(index: int, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -42,26 +44,29 @@ def fold_filter(model: nn.Module, input_filter: InputFilter, basis: Basis) -> No
         return (mean - wanted_mean * ratio.sqrt()).nan_to_num(0, 0, 0), ratio.nan_to_num(1, 1, 1)
 
     _standardise_layers(model, filtered, record)
-    if first := _first_convolution(model, basis, like):
-        _refit_kernel(*first, input_filter, basis)
+    if first := _first_convolution(model, size, like):
+        _refit_kernel(*first, stage, shift, size)
     _standardise_layers(model, raw, restore)
 
 
-def _stand_ins(input_filter: InputFilter, basis: Basis) -> tuple[Tensor, Tensor]:
-    """Gaussian images like the stream's, before and after the filter."""
-    channels, height, width = basis.size
-    count, draws = min(max(_MOST_PIXELS // (height * width), 2), _MOST_IMAGES), torch.Generator().manual_seed(0)
-    colour, coefficients = (
-        torch.randn(count, *size, generator=draws).to(basis.colours) for size in ([channels], basis.size)
-    )
-    colour = input_filter.colour.pooled + colour * input_filter.colour_var.sqrt()
-    raw = basis.synthesise(colour, coefficients * (basis.per_frequency(input_filter.power.pooled.log()) / 2).exp())
-    return raw, raw + input_filter.change(basis.analyse(raw)[1], basis)
+def _stand_ins(stage: InputStage, shift: InputShift, size: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """Gaussian images like the stream's, before and after the stage."""
+    count, draws = min(max(_MOST_PIXELS // math.prod(size[1:]), 2), _MOST_IMAGES), torch.Generator().manual_seed(0)
+    colour, coefficients = (torch.randn(count, *each, generator=draws).to(stage.offset) for each in (size[:1], size))
+    colour = shift.colour.pooled + colour * shift.colour_var.sqrt()
+    coefficients = coefficients * (_per_frequency(shift.power.pooled.log(), size) / 2).exp().to(colour)
+    colours, rows, columns = (cosines(each).to(colour) for each in size)
+    raw = torch.einsum("ce,nchw->nehw", colours, rows.T @ coefficients @ columns + colour[..., None, None])
+    return raw, stage(raw, colour)
+
+
+def _per_frequency(per_band: Tensor, size: tuple[int, ...]) -> Tensor:
+    return bands(size[1]) @ per_band.cpu().double().expand(size[0], BANDS, BANDS) @ bands(size[2]).T
 
 
 def _standardise_layers(model: nn.Module, x: Tensor, statistics: LayerStatistics) -> None:
     """One pass, in which each normalisation layer takes in for good the mean and variance that `statistics` gives."""
-    shared, found = Pass(), dict[int, tuple[Tensor, Tensor]]()
+    shared, found = Layers(), dict[int, tuple[Tensor, Tensor]]()
 
     def at_first_call(index: int, values: Tensor) -> tuple[Tensor, Tensor]:
         if index not in found:
@@ -94,22 +99,21 @@ def _standardise_layers(model: nn.Module, x: Tensor, statistics: LayerStatistics
 
 
 def _refit_kernel(
-    convolution: nn.Conv2d, mixing: Tensor, shift: Tensor, input_filter: InputFilter, basis: Basis
+    convolution: nn.Conv2d, mixing: Tensor, added: Tensor, stage: InputStage, shift: InputShift, size: tuple[int, ...]
 ) -> None:
-    colours, weight = basis.colours.cpu().double(), convolution.weight.cpu().double()
+    colours, weight = cosines(size[0]), convolution.weight.cpu().double()
     kernel = torch.einsum("dc,ec,oehw->odhw", colours, mixing, weight)
-    power = basis.per_frequency(input_filter.power.pooled.log()).exp().cpu().double()
-    gain = basis.per_frequency(input_filter.log_gain).exp().cpu().double()
+    power, gain = (_per_frequency(logs, size).exp() for logs in (shift.power.pooled.log(), stage.log_gain))
     # The filter leaves each image's own mean colour unscaled.
-    power[:, 0, 0] += input_filter.colour_var.cpu() * power[0].numel()
+    power[:, 0, 0] += shift.colour_var.cpu() * power[0].numel()
     gain[:, 0, 0] = 1
     # Least squares over images with the stream's spectrum: the kernel that best stands for filter and kernel together.
     own, filtered = (_correlations(spectrum, convolution) for spectrum in (power, power * gain))
     fitted = torch.einsum("dab,odb->oda", torch.linalg.solve(own, filtered), kernel.flatten(2)).view(kernel.shape)
 
-    colour, offset = input_filter.colour.pooled.cpu().double(), input_filter.offset.cpu().double()
+    colour, offset = shift.colour.pooled.cpu().double(), stage.offset.cpu().double()
     new = torch.einsum("dc,ce,odhw->oehw", colours, mixing.inverse(), fitted)
-    bias = kernel.sum((2, 3)) @ (colour + offset) - fitted.sum((2, 3)) @ colour + (weight - new).sum((2, 3)) @ shift
+    bias = kernel.sum((2, 3)) @ (colour + offset) - fitted.sum((2, 3)) @ colour + (weight - new).sum((2, 3)) @ added
     convolution.weight.copy_(new)
     if convolution.bias is not None:
         convolution.bias.add_(bias.to(convolution.bias))
@@ -124,9 +128,11 @@ def _correlations(spectrum: Tensor, convolution: nn.Conv2d) -> Tensor:
     return torch.einsum("duv,abu,efv->daebf", spectrum, *cosines).flatten(3).flatten(1, 2)
 
 
-def _first_convolution(model: nn.Module, basis: Basis, like: Tensor) -> tuple[nn.Conv2d, Tensor, Tensor] | None:
+def _first_convolution(
+    model: nn.Module, size: tuple[int, ...], like: Tensor
+) -> tuple[nn.Conv2d, Tensor, Tensor] | None:
     """The one convolution that reads the input, and what is done to the colours on the way: a matrix, then a shift."""
-    x = torch.rand(1, *basis.size, generator=torch.Generator().manual_seed(0)).to(like)
+    x = torch.rand(1, *size, generator=torch.Generator().manual_seed(0)).to(like)
     pixels = F.pad(x[0].flatten(1).T.cpu().double(), (0, 1), value=1)
     readers: list[tuple[nn.Conv2d, Tensor]] = []
 

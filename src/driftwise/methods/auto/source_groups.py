@@ -3,7 +3,10 @@
 import torch
 from torch import Tensor
 
-from driftwise.methods.auto.constants import CONSTANTS
+_MOST_GROUPS = 50
+"""The commonest classes, whose effect on each layer is kept. It bounds the size of the state."""
+_IMAGES_TO_KNOW_A_CLASS = 20
+"""With fewer, a class's effect on the layers is mostly sampling noise."""
 
 
 class Groups:
@@ -14,10 +17,10 @@ class Groups:
 
     def __init__(self, labels: Tensor, share_used: float) -> None:
         counts = labels.sum(0) if labels.ndim == 2 else labels.bincount()
-        order = counts.argsort(descending=True, stable=True)[: CONSTANTS.class_groups]
+        order = counts.argsort(descending=True, stable=True)[:_MOST_GROUPS]
         self.classes = order[counts[order] > 0]
         # The classes whose effect can be measured, and found again by the predictions.
-        self.known = order[(counts[order] * share_used >= CONSTANTS.images_to_know_a_class) & (labels.ndim == 1)]
+        self.known = order[(counts[order] * share_used >= _IMAGES_TO_KNOW_A_CLASS) & (labels.ndim == 1)]
 
     def members(self, labels: Tensor) -> Tensor:
         """(images, groups): whether each image is in each group."""
