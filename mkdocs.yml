@@ -59,6 +59,7 @@ nav:
       - Zero-shot models: zero-shot.md
   - Deploy:
       - Adapt in your program: deployment.md
+      - ONNX files, YOLO and other runtimes: deployed.md
       - Watch its health: health.md
       - Label images and video: predict.md
       - Export a model: export.md
