@@ -12,11 +12,11 @@ import warnings
 
 import psutil
 import torch
-from driftwise.methods.auto.constants import CONSTANTS
 from torch.nn import functional as F
 from torchvision.models import resnet18
 
 import driftwise
+from driftwise.core.health.source_features import IMAGES_A_CLASS
 
 MOST_MB = 1
 
@@ -34,7 +34,7 @@ def main() -> None:
     options = parser.parse_args()
     warnings.simplefilter("ignore", driftwise.DriftwiseWarning)
     torch.manual_seed(0)
-    labels = torch.arange(min(options.classes, CONSTANTS.most_classes)).repeat(CONSTANTS.images_a_class)
+    labels = torch.arange(options.classes).repeat(IMAGES_A_CLASS)
     source = pictures(len(labels), options.size), labels
     adapter = driftwise.adapt(resnet18(num_classes=options.classes).eval(), source=source, guard=True)
     # What the first steps allocate once, such as the kernels' work space, is no stream's.
