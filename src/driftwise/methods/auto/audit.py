@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from driftwise.core.health.source_features import SourceFeatures
 from driftwise.core.state import Stored
+from driftwise.methods.auto.block import BLOCK
 from driftwise.methods.auto.stage import Setting
 from driftwise.tasks import Task
 
@@ -106,7 +107,7 @@ class Audit(nn.Module):
         passes = is_proven | (is_followed & (errors >= 0)) | (presumed & (errors >= -1))
         if self.source.size:
             # It takes proof to leave the frozen model. The first correction to get that must not shut out a better one.
-            passes = passes | (is_followed & passes)[1:].any() & (errors > _RIVAL_ERRORS)
+            passes = passes | (self.choice > 0) & (errors > _RIVAL_ERRORS) & (count >= BLOCK)
         # On one scale for all candidates, so that a large correction ranks above a slight one that is as sure.
         ranks = _weighted(*(leads * counts.sign()[:, None] / (squares.amax(0) + _ROUNDING**2).sqrt()).unbind(1)[:3])
         # Of candidates that do the same, the simplest is followed, however the processor rounds.
