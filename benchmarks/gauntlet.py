@@ -16,7 +16,7 @@ from unittest import mock
 import numpy as np
 import torch
 from gauntlet_models import NORMALIZATION, cached, normalized
-from gauntlet_streams import FIRST, SET_ASIDE, STREAMS, WIDE, Stream
+from gauntlet_streams import FIRST, OVERLAYS, SET_ASIDE, STREAMS, WIDE, Stream
 
 import driftwise
 from driftwise.methods.auto.audit import Audit
@@ -24,7 +24,7 @@ from driftwise.methods.auto.stages import STAGES
 from driftwise.methods.auto.stream_screen import StreamScreen
 from driftwise.methods.auto.window import Window
 
-GROUPS = {"first": FIRST, "wide": WIDE, "set_aside": SET_ASIDE}
+GROUPS = {"first": FIRST, "wide": WIDE, "overlays": OVERLAYS, "set_aside": SET_ASIDE}
 # The ablation: what to put in place of which part.
 WITHOUT = {f"no_{stage.name}": (stage, "suits", lambda _: False) for stage in STAGES} | {
     "no_audit": (Audit, "choose", lambda audit, _: audit.choice.copy_(audit.numbers[-1])),

@@ -139,6 +139,33 @@ def camera_faults(order: Callable[[Images, int], Images] | None, root: Path, see
     return on_cifar(root, [Part(name, order(each, seed) if order else each) for name, each in faulty.items()])
 
 
+def with_overlay(kind: str, shown: Images, seed: int) -> Images:
+    x, draws = shown.pixels.clone(), seeded(seed)
+    place = torch.arange(32) - 15.5
+    if kind == "bars":
+        x[:, :, place.abs() > 13] = 0
+    elif kind == "corners":
+        x[:, :, place[:, None].hypot(place) > 16] = 0
+    elif kind == "clock":
+        digits = (torch.rand(1, 1, 2, 10, generator=draws) > 0.5).repeat(len(x), 1, 1, 1)
+        digits[..., -2:] = torch.rand(len(x), 1, 2, 2, generator=draws) > 0.5
+        x[:, :, 1:3, 1:11].masked_fill_(digits, 255)
+    elif kind == "logo":
+        x[:, :, -6:-2, -8:-2] = torch.tensor([230, 20, 40]).byte().view(3, 1, 1)
+    elif kind == "letterbox":
+        for image, width in zip(x, torch.randint(-4, 5, (len(x),), generator=draws), strict=True):
+            (image if width > 0 else image.mT)[:, place.abs() > 16 - width.abs()] = 0
+    return Images(x, shown.labels)
+
+
+def overlaid(kind: str, light: str, root: Path, seed: int) -> Stream:
+    """300 images in poor light, with an overlay that the source images lack. Any other `kind` is none."""
+    shown = cifar(root, "corrupted/contrast" if light == "contrast" else "test").shuffled(seed, 300)
+    gain, offset = {"contrast": (1, 0), "haze": (0.25, 153), "night": (0.15, 0)}[light]
+    shown = Images(as_pixels(gain * shown.pixels.float() + offset), shown.labels)
+    return on_cifar(root, [Part(light, with_overlay(kind, shown, seed))])
+
+
 def mixed(root: Path, seed: int) -> Stream:
     parts = [cifar(root, f"corrupted/{name}").shuffled(seed + i, 150) for i, name in enumerate(CORRUPTIONS)]
     return on_cifar(root, [Part("all at once", joined(parts).shuffled(seed))])
@@ -245,6 +272,11 @@ WIDE = {
     "camera_faults_in_runs": partial(camera_faults, in_runs),
     "corruptions_mixed": mixed,
 }
+OVERLAYS = {
+    f"{light}_{kind}": partial(overlaid, kind, light)
+    for light, kinds in (("contrast", ("bars", "letterbox")), ("haze", ("corners",)), ("night", ("clock", "logo")))
+    for kind in ("plain", *kinds)
+}
 # Other backbones. Do not tune on these. docs/auto.md and docs/assess.md each name one rule that rests on them.
 SET_ASIDE = {
     "office_webcam_mobilenet": partial(probed, "office", "webcam", "mobilenet"),
@@ -258,4 +290,4 @@ SET_ASIDE = {
     "solar_poly_mobilenet": partial(probed, "solar", "poly", "mobilenet"),
     "imagenet_mobilenet": partial(imagenet, "mobilenet", ("contrast:3", "defocus_blur:2", "clean")),
 }
-STREAMS: dict[str, Callable[[Path, int], Stream]] = FIRST | WIDE | SET_ASIDE
+STREAMS: dict[str, Callable[[Path, int], Stream]] = FIRST | WIDE | OVERLAYS | SET_ASIDE

@@ -36,6 +36,7 @@ def adapt(model: Model, method: str | type[Adapter] = "auto", **options: Any) ->
         tokenizer: The function that turns those names into tokens. By default, that of a transformers model.
         prompt: The text for a class, with {} for its name.
         augmentation: A function from one batch in [0, 1] to another, used in place of the method's own augmentation.
+        overlay: For `auto`, a mask (height, width) of the model's input that is true where there is no picture.
         fast: Trade exactness for speed, with bfloat16, channels-last and compilation.
         graph: On CUDA, record each step as a graph and replay it.
         monitor: Measure `adapter.health`.

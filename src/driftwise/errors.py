@@ -10,6 +10,10 @@ class DriftwiseError(ValueError):
     """Bad input. The message names the cause and the remedy, and is shown to the user as it is."""
 
 
+class UnfitSize(DriftwiseError):
+    """The model fails on images of some size."""
+
+
 class DriftwiseWarning(UserWarning):
     """Something that you should know but that does not stop the work, such as a choice that was made for you."""
 

@@ -13,7 +13,8 @@ from timm.data import create_transform
 from torchvision.models import ResNet50_Weights
 
 from driftwise.data import Preprocessing
-from driftwise.data.images import open_image, to_picture
+from driftwise.data.image_files import open_image
+from driftwise.data.images import to_picture
 from driftwise.errors import DriftwiseError
 
 
@@ -86,9 +87,10 @@ def palette(**info):
         ("float.tif", Image.new("F", (4, 4), 0.2), (51, 51, 51)),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Some images have a fourth band")
 def test_every_mode_becomes_the_colour_that_a_viewer_shows(tmp_path, name, image, colour):
     image.save(tmp_path / name)
-    assert open_image(tmp_path / name).getpixel((0, 0)) == colour
+    assert (255 * Preprocessing()(open_image(tmp_path / name))[:, 0, 0]).tolist() == pytest.approx(colour, abs=0.5)
 
 
 @pytest.mark.parametrize("name", ["turned.jpg", "turned.png", "turned.tif"])

@@ -179,7 +179,7 @@ def test_what_was_appended_by_hand_is_never_removed(tmp_path, frames, out, added
 
 
 def test_a_file_that_appears_while_the_model_is_prepared_is_kept(tmp_path, monkeypatch):
-    monkeypatch.setattr(labelling, "_try_model", lambda *_: (tmp_path / "out.csv").write_text("another call's"))
+    monkeypatch.setattr(labelling, "try_model", lambda *_: (tmp_path / "out.csv").write_text("another call's"))
     assert predict("out.csv", *TENT) == 1
     assert (tmp_path / "out.csv").read_text() == "another call's"
 

@@ -1,5 +1,6 @@
 """The `driftwise` command. Each subcommand is `cli/<name>.py:<name>`, imported only when it is called."""
 
+import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -16,14 +17,16 @@ COMMANDS = {
     "assess": "Estimate, without labels, whether adapting helps on your images.",
     "run": "Compare adaptation methods with the frozen model on labelled images.",
     "report": "Write the report of a result folder again, from its stored predictions.",
-    "predict": "Adapt to unlabelled images or a video, and label them.",
-    "export": "Write an adapted model as a plain frozen one.",
+    "predict": "Adapt to unlabelled images, a video or a camera, and label them.",
+    "export": "Write an adapted model as a frozen one, or as an ONNX file that goes on adapting.",
     "serve": "Serve a model over HTTP, adapting to each camera separately.",
     "train": "Train a source model.",
     "bench": "Measure each method's time and memory on a model.",
     "sweep": "Run a grid of methods, settings, streams and seeds from a TOML file.",
     "reproduce": "Rerun a table or figure of the papers.",
 }
+_MOST_REMEMBERED = 1000
+_CAMERA_ADDRESS = re.compile(r"((?:rtsp|http)s?:/+)\S*(?:@|pwd=|pass\w*=)\S*", re.IGNORECASE)
 
 app = App(
     name="driftwise",
@@ -45,7 +48,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except CycloptsError:  # already printed
         return 2
     except DriftwiseError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        # A camera's address may have been given where a file belongs, and is then repeated in the message.
+        print("Error:", _CAMERA_ADDRESS.sub(r"\1…", str(error)), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
@@ -66,6 +70,8 @@ def _plain_warnings() -> Iterator[None]:
             if not issubclass(category, DriftwiseWarning):
                 show_as_usual(message, category, *where, **more)
             elif str(message) not in seen:
+                if len(seen) > _MOST_REMEMBERED:  # A camera may run for years.
+                    seen.clear()
                 seen.add(str(message))
                 print(f"Note: {message}", file=sys.stderr)
 

@@ -23,6 +23,7 @@ def assess(
     out: str | None = None,
     labels: str | None = None,
     label_count: int = 50,
+    frames: int = 300,
     shuffle: bool = False,
     batch_size: int | None = None,
     device: str = "auto",
@@ -34,10 +35,11 @@ def assess(
     For --source, images that the model was not trained on are best. Accuracy is estimated only for auto.
 
     Args:
-        data: Unlabelled images: a folder, a CSV manifest with a path column, or a video.
+        data: Unlabelled images: a folder, a CSV manifest with a path column, a video, or a camera as for predict.
         out: The folder for the page, the JSON and the table of images to label.
         labels: That table, filled in. The assessment in --out, or else beside the table, gets the measured gain.
         label_count: How many images the table lists.
+        frames: How many to take from a live camera.
         shuffle: Take the images in a random order, if that of their names is not the order in which they come.
         batch_size: Images in a batch: 10 unless given, or 1 for a segmenter or a detector.
         device: cpu, cuda, cuda:1, ...; auto is CUDA where there is one.
@@ -59,7 +61,7 @@ def assess(
 
     folder = new_file(str(Path(out, RESULT_FILE)), (), may_exist=True).parent
     check_free(folder, overwrite)
-    images = files.open_images(data, how.source, how.columns, folder)
+    images = files.open_images(data, how.source, how.columns, folder, frames)
     place = find_device(device)
     classifier = model.load()
     classifier.module.to(place)

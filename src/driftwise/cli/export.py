@@ -45,7 +45,7 @@ def export(
     from driftwise.deploy.adaptation import create, resume
     from driftwise.deploy.adaptive_onnx.export import export_adaptive
     from driftwise.deploy.export import export_model
-    from driftwise.deploy.predict import readable
+    from driftwise.deploy.labelling import readable
     from driftwise.deploy.state_files import load_adapter
     from driftwise.models.classifier import model_flags
 

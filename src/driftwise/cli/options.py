@@ -66,7 +66,9 @@ class ModelOptions:
     interpolation: Annotated[str | None, Parameter(group=_PREPROCESSING)] = None
     """bilinear, bicubic, nearest, box, hamming or lanczos."""
     channels: Annotated[int | None, Parameter(group=_PREPROCESSING)] = None
-    """1 for a model of grey images, or 3."""
+    """1 for a model of grey images, 3, or 4 for one that takes a fourth band."""
+    value_range: Annotated[str | None, Parameter(group=_PREPROCESSING, allow_leading_hyphen=True)] = None
+    """The values in the files that stand for 0 and 1, as in 0,4095. By default, all that their type can hold."""
 
     def spec(self) -> ModelSpec:
         given = {
@@ -77,6 +79,7 @@ class ModelOptions:
             "crop_fraction": self.crop_fraction,
             "interpolation": self.interpolation,
             "channels": self.channels,
+            "value_range": numbers("--value-range", self.value_range),
         }
         preprocessing = {name: value for name, value in given.items() if value not in (None, ())}
         return ModelSpec(name=self.model, weights=self.weights, classes=self.classes, preprocessing=preprocessing)
@@ -169,7 +172,9 @@ class SourceOptions:
 @dataclass(frozen=True, kw_only=True)
 class MethodOptions(SourceOptions):
     set: Annotated[tuple[str, ...], Parameter(group=METHOD, consume_multiple=True, show_default=False)] = ()
-    """The method's settings, as in --set lr=1e-4."""
+    """The method's settings, as in --set lr=1e-4. With reference_frames=60, auto needs no --source."""
+    overlay: Annotated[str | None, Parameter(group=DATA)] = None
+    """An image of the camera's size that is white where there is no picture. auto finds most overlays itself."""
     seed: Annotated[int | None, Parameter(group=METHOD)] = None
     """Of the random draws. By default the state's, or else 0."""
 

@@ -1,8 +1,13 @@
 """`driftwise predict`."""
 
 import os
+import signal
+import sys
+import threading
 import warnings
-from typing import Annotated
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
@@ -24,12 +29,14 @@ def predict(
     device: str = "auto",
     overwrite: bool = False,
 ) -> None:
-    """Adapt to unlabelled images or a video, and label them.
+    """Adapt to unlabelled images, a video or a live camera, and label them.
 
     With --state, the same command again labels only what has no row yet: after a stop, or when a folder has grown.
+    A camera is read until you stop the command, and with --state its rows go on in the same file.
 
     Args:
-        data: A folder of images, a CSV manifest with a path column, one image or a video.
+        data: A folder of images, a CSV manifest with a path column, one image, a video, or a camera:
+            rtsp://..., http://..., /dev/video0, avfoundation:0 or dshow:NAME.
         out: The .csv or .jsonl file, which gets its rows batch by batch. Masks go to a folder beside it.
         state: The adapter's file. It is loaded if it exists, and saved on the way and at the end.
         batch_size: Images in a batch: 10 unless given, or 1 for a segmenter or a detector.
@@ -43,37 +50,38 @@ def predict(
     how = (adapting or AdaptationOptions()).adaptation()
 
     from driftwise.data import Unlabelled
+    from driftwise.data.camera import Camera, is_camera
     from driftwise.data.class_files import class_file
     from driftwise.data.readers.manifest import MANIFEST_SUFFIXES
     from driftwise.deploy import predict as labelling
+    from driftwise.deploy.predict_live import predict_live
     from driftwise.runs.setup import find_device
 
     if (listed := class_file(model.classes or ",")) and os.path.realpath(listed[0]) == os.path.realpath(target):
         raise DriftwiseError(f"{target} is named twice: it holds the class names. Choose another --out.")
     columns = None if how.source and not data.lower().endswith(MANIFEST_SUFFIXES) else how.columns
-    images = Unlabelled(data, columns=columns)
+    images = Camera(data) if is_camera(data) else Unlabelled(data, columns=columns)
+    if isinstance(images, Camera) and batch_size not in (None, 1):
+        raise DriftwiseError("A camera's frames are answered one at a time. Leave out --batch-size.")
     for note in images.notes:
         warnings.warn(note, DriftwiseWarning, stacklevel=1)
     place = find_device(device)
     classifier = model.load()
     classifier.module.to(place)
-    with progress_bars() as progress:
-        outcome = labelling.predict(
-            classifier,
-            images,
-            target,
-            how,
-            state=state_file,
-            batch_size=batch_size,
-            min_score=min_score,
-            overwrite=overwrite,
-            progress=progress,
-        )
+    options: dict[str, Any] = {"state": state_file, "min_score": min_score, "overwrite": overwrite}
+    if isinstance(images, Camera):
+        print(f"Reading {images.name} until you stop this command.", file=sys.stderr)
+        with _on_stop_signals(images.stop):
+            outcome = predict_live(classifier, images, target, how, **options)
+    else:
+        with progress_bars() as bar:
+            outcome = labelling.predict(classifier, images, target, how, batch_size=batch_size, progress=bar, **options)
     if outcome.failed and not outcome.labelled:
         raise DriftwiseError(f"No image could be labelled. The error column of {target} says why.")
     print(f"Labelled {outcome.labelled:,} images with {outcome.adapter.name}, into {target}.")
     if outcome.skipped:
-        print(f"{outcome.skipped:,} had their rows already.")
+        cause = "frames were skipped to keep up" if isinstance(images, Camera) else "had their rows already"
+        print(f"{outcome.skipped:,} {cause}.")
     if outcome.failed:
         print(f"{outcome.failed:,} could not be labelled: see the error column.")
     if outcome.adapter.monitor is not None:
@@ -83,3 +91,15 @@ def predict(
             f"At the end: {health.status}, {accuracy}drift {health.drift:.3g}, strength {health.strength:.2f}, "
             f"collapse {health.collapse:.2f}, {health.rollbacks} rollbacks."
         )
+
+
+@contextmanager
+def _on_stop_signals(stop: Callable[[], None]) -> Iterator[None]:
+    """An exception in the middle of a step would leave half a state."""
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, lambda *_: stop()) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

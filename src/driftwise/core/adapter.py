@@ -17,7 +17,7 @@ from driftwise.core.execution.context import Lock, own_draws
 from driftwise.core.health.guard import Guard
 from driftwise.core.health.monitor import Health, Monitor, Status
 from driftwise.core.input.feeding import Feeder
-from driftwise.core.input.intake import Intake, Normalization
+from driftwise.core.input.intake import Intake, Normalization, as_mask
 from driftwise.core.input.notices import Notices
 from driftwise.core.input.recent import Recent
 from driftwise.core.input.screen import Screen
@@ -67,6 +67,7 @@ class Adapter(nn.Module):
     """Which of "segmentation" and "detection" the method can do. A model of another dense task is refused."""
     audits_itself: ClassVar[bool] = False
     """Whether the method compares its answers with the frozen model's, and so feeds the monitor and needs no guard."""
+    takes_overlay: ClassVar[bool] = False
     shares_weights: ClassVar[bool] = False
     """A promise to write only to weights that came from `trainable` or `follow`, so that the rest can be held once.
     It is not inherited, since a subclass may write to any."""
@@ -145,6 +146,7 @@ class Adapter(nn.Module):
         tokenizer: Callable[..., Any] | None = None,
         prompt: str = PROMPT,
         augmentation: Augmentation | None = None,
+        overlay: Any = None,
         fast: bool = False,
         graph: bool = False,
         monitor: bool = False,
@@ -175,6 +177,9 @@ class Adapter(nn.Module):
         # In a tuple, so that a transform which is a module is not taken for state.
         self._augmentation = (augmentation,)
         self._lock = Lock()
+        if overlay is not None and not self.takes_overlay:
+            raise DriftwiseError(f"{self.name} cannot leave an overlay out. Use auto, or give no overlay.")
+        self._overlay = None if overlay is None else as_mask(overlay)
         self._checked_sizes: set[torch.Size] = set()
         self._running = Running(features=features, expected=expected)
         self._notices, self._recent = Notices(), Recent()

@@ -1,36 +1,20 @@
-"""Turning image files and arrays, as people have them, into upright RGB pictures."""
+"""Pictures: images and arrays as people have them, and their bands and values as a model takes them."""
 
-import os
-from contextlib import nullcontext
-from pathlib import Path
-from typing import IO, TypeAlias
+import warnings
+from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image
+from PIL import Image
 
-from driftwise.errors import DriftwiseError
+from driftwise.errors import DriftwiseError, DriftwiseWarning
 
-# A decoded image: RGB with 8 bits a channel, or a float tensor (3, height, width) in [0, 1].
+# RGB or RGBA with 8 bits a band, or a sensor's own values as uint8, uint16 or floats (3 or 4, height, width).
 Picture: TypeAlias = Image.Image | torch.Tensor
 
 MAX_PIXELS = 80_000_000
-IMAGE_SUFFIXES = frozenset(
-    {".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-)
-# Pillow goes by content, not by name, and would hand a PostScript file to an outside program.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "JPEG2000", "AVIF")
-# What makes a picture upright, for each EXIF orientation. Only 6 and 8 are not their own inverse.
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-_AS_STORED = _UPRIGHT | {6: _UPRIGHT[8], 8: _UPRIGHT[6]}
+_WHITE = {torch.uint8: 255, torch.uint16: 65535}
 
 
 def check_size(width: float, height: float, name: object) -> None:
@@ -40,42 +24,22 @@ def check_size(width: float, height: float, name: object) -> None:
         )
 
 
-def open_image(file: str | os.PathLike[str] | IO[bytes], name: object = None, upright: bool = True) -> Image.Image:
-    """Decode a file as an image viewer would show it."""
-    name = name or file
-    try:
-        # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles one that has a quarter turn.
-        with (
-            Path(file).open("rb") if isinstance(file, str | os.PathLike) else nullcontext(file) as content,
-            Image.open(content, formats=_FORMATS) as image,
-        ):
-            check_size(*image.size, name)
-            # Not exif_transpose, which writes all the tags again, and so fails on any that has an unusual type.
-            orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-            image.load()
-            turns = _UPRIGHT if upright else {}
-            if image.format == "TIFF":  # Pillow has turned it already.
-                turns = {} if upright else _AS_STORED
-            return to_rgb(image.transpose(turns[orientation]) if orientation in turns else image.copy(), name)
-    except DriftwiseError:
-        raise
-    except Image.DecompressionBombError as error:
-        raise DriftwiseError(f"{name} is past the limit of {MAX_PIXELS:,} pixels. Scale it down or tile it.") from error
-    except Exception as error:  # Pillow's decoders raise many kinds on damaged files.
-        cause = "its content is in no known image format" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise DriftwiseError(f"Cannot read the image {name}: {cause}. Replace the file, or remove it.") from error
-
-
-def to_rgb(image: Image.Image, name: object) -> Image.Image:
+def to_rgb(image: Image.Image, name: object) -> Picture:
     if image.mode.startswith("I") or image.mode == "F":
-        # Pillow's own conversion clips these at 255, which turns a 16-bit image white.
-        values, white = np.asarray(image), 1 if image.mode == "F" else 65535
-        if not (values.min() >= 0 and values.max() <= white):
-            raise DriftwiseError(f"{name} has values outside 0 to {white}. Save it with 8 or 16 bits a channel.")
-        image = Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+        return from_values(np.asarray(image), name)
+    mode = "RGBA" if image.has_transparency_data else "RGB"
+    return image if image.mode == mode else image.convert(mode)
+
+
+def from_values(values: np.ndarray, name: object) -> torch.Tensor:
+    """From (height, width) or (height, width, bands). Whole numbers that fit are taken to have 16 bits."""
+    values = values.reshape(*values.shape[:2], -1)
+    if values.shape[2] == 2:
+        raise DriftwiseError(f"{name} has 2 bands. Save it with 1, 3 or 4.")
+    fits = values.dtype.kind in "ui" and values.min() >= 0 and values.max() <= 65535
+    kind = np.uint8 if values.dtype == np.uint8 else np.uint16 if fits else np.float32
+    tensor = torch.from_numpy(values.astype(kind)).permute(2, 0, 1)
+    return tensor.expand(3, -1, -1) if len(tensor) == 1 else tensor
 
 
 def to_picture(image: object, name: object) -> Picture:
@@ -95,9 +59,7 @@ def to_picture(image: object, name: object) -> Picture:
             "Give height×width, with 1, 3 or 4 channels first or last."
         )
     check_size(values.shape[1], values.shape[0], name)
-    if values.dtype == np.uint16:
-        values = np.rint(values / 257).astype(np.uint8)
-    if values.dtype != np.uint8:
+    if values.dtype not in (np.uint8, np.uint16):
         floating = values.dtype.kind == "f"
         # NaN passes both comparisons on purpose: adapters report such frames themselves.
         finite = values[np.isfinite(values)]
@@ -106,11 +68,52 @@ def to_picture(image: object, name: object) -> Picture:
                 f"{name} has {values.dtype} values from {finite.min():.3g} to {finite.max():.3g}. Give uint8, "
                 "or floats in [0, 1] that are not normalised: the model's preprocessing does that."
             )
-        if floating:
-            tensor = torch.from_numpy(values.astype(np.float32)).permute(2, 0, 1)
-            return tensor[:3] * tensor[3] + 1 - tensor[3] if len(tensor) == 4 else tensor.expand(3, -1, -1)
-        values = values.astype(np.uint8)
+        values = values if floating else values.astype(np.uint8)
+    if values.dtype != np.uint8 or values.shape[2] == 4:
+        return from_values(values, name)
     return to_rgb(Image.fromarray(values[..., 0] if values.shape[2] == 1 else values), name)
+
+
+def for_model(picture: Picture, channels: int, value_range: tuple[float, float] | None) -> Picture:
+    """8-bit RGB, or floats in [0, 1]. A fourth band is kept only if the model takes it."""
+    if isinstance(picture, Image.Image) and (channels == 4 or value_range):
+        picture = from_values(np.asarray(picture), "The image")
+    if isinstance(picture, Image.Image):
+        if picture.mode == "RGBA" and np.asarray(picture)[..., 3].min() < 255:
+            _note_fourth_band("is taken for transparency, and they are laid on white")
+            picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture)
+        return picture if picture.mode == "RGB" else picture.convert("RGB")
+    if len(picture) < channels:
+        raise DriftwiseError("The model takes 4 bands, and the image has fewer. Give TIFF or PNG files with all four.")
+    low, high = value_range or (0, _WHITE.get(picture.dtype, 1))
+    unit = (picture.float() - low) / (high - low)
+    if len(unit) == 4 and channels < 4:
+        # Transparency is all or nothing in most pixels, and a sensor's band is not.
+        is_alpha = float(((unit[3] == 0) | (unit[3] == 1)).float().mean()) > 0.5
+        if unit[3].min() < 1:
+            _note_fourth_band("is taken for transparency, and they are laid on white" if is_alpha else "is left out")
+        unit = unit[:3] * unit[3] + 1 - unit[3] if is_alpha else unit[:3]
+    if not value_range and ((unit < -1e-3) | (unit > 1.001)).any():
+        finite = unit[unit.isfinite()]
+        raise DriftwiseError(
+            f"The image has values from {finite.min():g} to {finite.max():g}. Say which stand for 0 and 1 in the "
+            "model's training, with --value-range LOW,HIGH."
+        )
+    return unit.clamp_(0, 1)
+
+
+def _note_fourth_band(outcome: str) -> None:
+    message = f"Some images have a fourth band, which {outcome}. For a model that takes it, give --channels 4."
+    warnings.warn(message, DriftwiseWarning, stacklevel=1)
+
+
+def by_band(picture: Picture, change: Callable[[Image.Image], Image.Image]) -> Picture:
+    """One of Pillow's operations. It has no colour image of more than 8 bits, so those go band by band."""
+    if isinstance(picture, Image.Image):
+        return change(picture)
+    bands = [np.asarray(change(Image.fromarray(band))) for band in picture.float().numpy()]
+    changed = torch.from_numpy(np.stack(bands))
+    return changed if picture.is_floating_point() else changed.round().clamp(0, _WHITE[picture.dtype]).to(picture.dtype)
 
 
 def size_of(picture: Picture) -> tuple[int, int]:
@@ -119,6 +122,9 @@ def size_of(picture: Picture) -> tuple[int, int]:
 
 
 def to_pil(picture: Picture) -> Image.Image:
+    """To show a picture that `for_model` gave."""
     if isinstance(picture, Image.Image):
         return picture
-    return Image.fromarray((picture.nan_to_num().clamp(0, 1) * 255).round().byte().permute(1, 2, 0).numpy())
+    return Image.fromarray(
+        (picture[:3].expand(3, -1, -1).nan_to_num().clamp(0, 1) * 255).round().byte().permute(1, 2, 0).numpy()
+    )

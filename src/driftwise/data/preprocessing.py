@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torch.nn import functional
 
-from driftwise.data.images import MAX_PIXELS, Picture, size_of, to_pil
+from driftwise.data.images import MAX_PIXELS, Picture, by_band, for_model, size_of
 from driftwise.errors import DriftwiseError
 from driftwise.tasks.placement import Placement
 
@@ -20,7 +20,7 @@ MAX_SIZE = 8192
 # A strip that is more times as long as it is wide is cut first: resizing all of it could take gigabytes.
 _LONGEST_STRIP = 32
 _MODES = ("center", "squash", "border", "letterbox", "within")
-_LETTERBOX_GREY = (114, 114, 114)
+_LETTERBOX_GREY = 114
 _INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "box", "hamming", "lanczos")
 
 
@@ -38,6 +38,8 @@ class Preprocessing:
         antialias: False resizes as torch does without antialiasing.
         mean: Subtracted from the image: one number for each channel, or one for all.
         std: What the image is then divided by, in the same form.
+        channels: 1 for grey, 3, or 4 for a model that takes a fourth band.
+        value_range: The values in the files that stand for 0 and 1. By default, all that their type can hold.
     """
 
     size: tuple[int, int] | None = None
@@ -49,6 +51,7 @@ class Preprocessing:
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
     channels: int = 3
+    value_range: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
         for name, kinds in (("crop_fraction", int | float), ("channels", int), ("antialias", int)):
@@ -57,7 +60,8 @@ class Preprocessing:
                     f"{name} is {getattr(self, name)!r}: give one value, such as {getattr(Preprocessing, name)}."
                 )
         # Numbers and lists, as flags and JSON give them, become tuples.
-        for name, count, kind in (("size", 2, int), ("resize", 2, int), ("mean", 0, float), ("std", 0, float)):
+        lists = ("size", 2, int), ("resize", 2, int), ("mean", 0, float), ("std", 0, float), ("value_range", 2, float)
+        for name, count, kind in lists:
             if (value := getattr(self, name)) is not None:
                 try:
                     values = tuple(kind(number) for number in np.ravel(value))
@@ -70,7 +74,8 @@ class Preprocessing:
                 object.__setattr__(self, name, values)
         sides = (*(self.size or ()), *(self.resize or ()))
         for name, valid, remedy in (
-            ("channels", self.channels in (1, 3), "1 or 3"),
+            ("channels", self.channels in (1, 3, 4), "1, 3 or 4"),
+            ("value_range", 0 < np.diff(self.value_range or (0, 1))[0] < math.inf, "the lowest and the highest value"),
             ("size", all(1 <= side <= MAX_SIZE for side in sides), f"sizes from 1 to {MAX_SIZE} pixels"),
             ("resize", self.resize is None or self.size is not None, "a size as well"),
             ("crop_fraction", 0.1 <= self.crop_fraction <= 2, "a number from 0.1 to 2, such as 0.875"),
@@ -98,14 +103,15 @@ class Preprocessing:
 
     def summary(self) -> str:
         """Every step, in one sentence."""
-        steps = ["RGB" if self.channels == 3 else "grey", "at the image's own size"]
+        steps = [{1: "grey", 3: "RGB", 4: "4 bands"}[self.channels], "at the image's own size"]
         if self.size:
             kind = self.interpolation + ("" if self.antialias else " without antialiasing")
             before = self.resize or tuple(math.floor(side / self.crop_fraction) for side in self.size)
             cut = "" if before == self.size else f", cropped from {before[0]}x{before[1]}"
             steps[1] = f"size {self.size[0]}x{self.size[1]} ({self.mode}, {kind}{cut})"
         mean, std = (",".join(f"{value:g}" for value in values) for values in (self.mean, self.std))
-        return f"{', '.join(steps)}, scaled to [0, 1], less the mean {mean}, divided by the std {std}."
+        values = " from [{:g}, {:g}]".format(*self.value_range) if self.value_range else ""
+        return f"{', '.join(steps)}, scaled{values} to [0, 1], less the mean {mean}, divided by the std {std}."
 
     def __call__(self, picture: Picture) -> torch.Tensor:
         """The picture as float32 (channels, height, width) in [0, 1]."""
@@ -117,14 +123,17 @@ class Preprocessing:
 
     def to_tensor(self, picture: Picture) -> torch.Tensor:
         if isinstance(picture, torch.Tensor):
-            if self.channels == 3:
+            if self.channels > 1:
                 return picture
             return (picture * picture.new_tensor([0.299, 0.587, 0.114])[:, None, None]).sum(0, keepdim=True)
         values = np.asarray(picture)[..., :3] if self.channels == 3 else np.asarray(picture.convert("L"))[..., None]
         return torch.from_numpy(values.transpose(2, 0, 1).astype(np.float32, order="C") / np.float32(255))
 
     def fit(self, picture: Picture) -> Picture:
-        """Resize and crop only."""
+        """All but `to_tensor`."""
+        return self._fitted(for_model(picture, self.channels, self.value_range))
+
+    def _fitted(self, picture: Picture) -> Picture:
         if self.size is None:
             return picture
         height, width = size_of(picture)
@@ -132,7 +141,7 @@ class Preprocessing:
         if math.prod(scaled) > MAX_PIXELS:
             raise DriftwiseError(f"{width}×{height} pixels is too narrow a strip to resize. Crop it.")
         if self.mode == "center" and (middle := self._middle(self.size, height, width)) != (height, width):
-            return self.fit(self._cropped(picture, (height, width), middle))
+            return self._fitted(self._cropped(picture, (height, width), middle))
         if scaled != (height, width):
             picture = self._resized(picture, scaled)
         return picture if self.input_size in (None, scaled) else self._cropped(picture, scaled, self.size)
@@ -149,7 +158,9 @@ class Preprocessing:
 
     def placement(self, picture: Picture) -> Placement:
         """Where the picture lies in the input, if this `keeps_whole_image`."""
-        own = size_of(picture)
+        return self.placement_of(size_of(picture))
+
+    def placement_of(self, own: tuple[int, int]) -> Placement:
         scaled = own if self.size is None else self._scaled_size(self.size, *own)
         return Placement(own, self.input_size or scaled, scaled)
 
@@ -174,7 +185,10 @@ class Preprocessing:
 
     def _resized(self, picture: Picture, size: tuple[int, int]) -> Picture:
         if self.interpolation not in ("bilinear", "bicubic") or (isinstance(picture, Image.Image) and self.antialias):
-            return to_pil(picture).resize(size[::-1], Image.Resampling[self.interpolation.upper()])
+            resized = by_band(
+                picture, lambda band: band.resize(size[::-1], Image.Resampling[self.interpolation.upper()])
+            )
+            return resized.clamp(0, 1) if isinstance(resized, torch.Tensor) else resized
         batch = Preprocessing().to_tensor(picture)[None]
         return functional.interpolate(batch, size, mode=self.interpolation, antialias=self.antialias)[0].clamp(0, 1)
 
@@ -183,9 +197,10 @@ class Preprocessing:
             round((has - wanted) / 2) if has >= wanted else -((wanted - has) // 2)
             for has, wanted in zip(scaled, size, strict=True)
         )
-        if isinstance(picture, torch.Tensor) and min(scaled[0] - size[0], scaled[1] - size[1]) >= 0:
-            return picture[:, top : top + size[0], left : left + size[1]]
-        fill = tuple(round(255 * value) for value in (self.mean * 3)[:3]) if self.mode == "border" else 0
-        canvas = Image.new("RGB", size[::-1], _LETTERBOX_GREY if self.mode == "letterbox" else fill)
-        canvas.paste(to_pil(picture), (-left, -top))
+        fill = (self.mean if self.mode == "border" else (_LETTERBOX_GREY / 255 * (self.mode == "letterbox"),)) * 4
+        if isinstance(picture, torch.Tensor):
+            sides = -left, left + size[1] - scaled[1], -top, top + size[0] - scaled[0]
+            return torch.stack([functional.pad(band, sides, value=fill[at]) for at, band in enumerate(picture)])
+        canvas = Image.new("RGB", size[::-1], tuple(round(255 * value) for value in fill[:3]))
+        canvas.paste(picture, (-left, -top))
         return canvas

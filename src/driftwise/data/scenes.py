@@ -9,7 +9,7 @@ import numpy as np
 
 from driftwise.data.collection import Data
 from driftwise.data.corruptions import in_usual_order
-from driftwise.data.images import IMAGE_SUFFIXES
+from driftwise.data.image_files import IMAGE_SUFFIXES
 from driftwise.data.readers.coco import is_coco_file
 from driftwise.data.readers.coco_scenes import read_scenes
 from driftwise.data.readers.common import entries, existing, file_domain, find_images, group_rows, suffix

@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from driftwise.data.images import IMAGE_SUFFIXES, open_image
+from driftwise.data.image_files import IMAGE_SUFFIXES, open_image
 from driftwise.data.preprocessing import Preprocessing
 from driftwise.data.readers.common import existing, find_images, suffix
 from driftwise.data.readers.manifest import MANIFEST_SUFFIXES, Columns, manifest_paths
@@ -37,6 +37,7 @@ class Unlabelled:
 
     def __init__(self, path: str | os.PathLike[str], *, columns: Columns = None) -> None:
         self.path = existing(path)
+        self.name = str(self.path)
         self.items: list[str] | None = None
         self.notes: tuple[str, ...] = ()
         kind = suffix(self.path.name)
@@ -69,24 +70,23 @@ class Unlabelled:
         )
         wanted = (frame for frame in itertools.islice(frames, start, None) if frame[0] not in skip)
         # One worker, since the jobs take turns at the same iterator.
-        job = partial(_next_batch, wanted, batch_size, preprocessing)
-        for batch in in_background(itertools.repeat(job), workers=1):
-            if batch is None:
+        job = partial(next_batches, wanted, batch_size, preprocessing)
+        for batches in in_background(itertools.repeat(job), workers=1):
+            if not batches:
                 return
-            yield batch
+            yield from batches
 
 
-def _next_batch(frames: Iterator[Frame], size: int, preprocessing: Preprocessing) -> UnlabelledBatch | None:
+def next_batches(frames: Iterator[Frame], size: int, preprocessing: Preprocessing) -> list[UnlabelledBatch]:
+    """One, or none at the end. Where the frames change their size, a new batch begins."""
     rows: list[tuple[str, float | None, torch.Tensor | None, str | None, Placement | None]] = []
     for item, seconds, load in itertools.islice(frames, size):
         try:
             rows.append((item, seconds, preprocessing(picture := load()), None, preprocessing.placement(picture)))
         except DriftwiseError as error:
             rows.append((item, seconds, None, str(error), None))
-    if not rows:
-        return None
-    items, times, images, errors, placements = zip(*rows, strict=True)
     usual = (preprocessing.channels, *(preprocessing.size or (32, 32)))
-    blank = torch.full(next((image.shape for image in images if image is not None), usual), torch.nan)
-    stacked = stack([blank if image is None else image for image in images], items)
-    return UnlabelledBatch(stacked, items, times, errors, placements)
+    blank = torch.full(next((row[2].shape for row in rows if row[2] is not None), usual), torch.nan)
+    filled = [(*row[:2], blank if row[2] is None else row[2], *row[3:]) for row in rows]
+    columns = (zip(*alike, strict=True) for _, alike in itertools.groupby(filled, lambda row: row[2].shape))
+    return [UnlabelledBatch(stack(images, items), items, times, *rest) for items, times, images, *rest in columns]

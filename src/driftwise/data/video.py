@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageOps
+from PIL import ImageOps
 
-from driftwise.data.images import check_size
+from driftwise.data.images import Picture, by_band, check_size, from_values
 from driftwise.errors import DriftwiseError, require
 
 VIDEO_SUFFIXES = frozenset(
@@ -19,15 +19,15 @@ VIDEO_SUFFIXES = frozenset(
     | {".ogv", ".ts", ".webm", ".wmv"}
 )
 # FFmpeg goes by content, and would follow a playlist to other files and hosts.
-_CONTAINERS = "asf,avi,flv,h264,hevc,jpeg_pipe,m4v,matroska,mjpeg,mov,mpeg,mpegts,mpegvideo,ogg"
+CONTAINERS = "asf,avi,flv,h264,hevc,jpeg_pipe,m4v,matroska,mjpeg,mov,mpeg,mpegts,mpegvideo,ogg"
 
 # A name, a time in seconds, and what loads the picture.
-Frame = tuple[str, float | None, Callable[[], Image.Image]]
+Frame = tuple[str, float | None, Callable[[], Picture]]
 
 
 def video_frames(path: Path) -> Iterator[Frame]:
     av = require("av", "video")
-    options = {"container_options": {"format_whitelist": _CONTAINERS}, "metadata_errors": "replace"}
+    options = {"container_options": {"format_whitelist": CONTAINERS}, "metadata_errors": "replace"}
     number = 0
     try:
         with path.open("rb") as file, av.open(file, **options) as container:
@@ -40,7 +40,7 @@ def video_frames(path: Path) -> Iterator[Frame]:
                     if frame is None:
                         load = partial(_raise, _damaged(path, number))
                     else:
-                        load = partial(_as_shown, frame, stream.sample_aspect_ratio, path)
+                        load = partial(as_shown, frame, stream.sample_aspect_ratio, path)
                     yield f"{path.name}#{number}", seconds, load
                     number += 1
     except (av.FFmpegError, OSError) as error:
@@ -89,27 +89,28 @@ def _packets(container: Any, stream: Any) -> Iterator[Any]:
     yield None
 
 
-def _as_shown(frame: Any, pixel_shape: Fraction | None, path: Path) -> Image.Image:
+def as_shown(frame: Any, pixel_shape: Fraction | None, name: object) -> Picture:
     """Cameras store the sensor's picture, with the shape of its pixels and a matrix that turns or mirrors it."""
     from av.sidedata.sidedata import SideDataContainer
 
-    image = frame.to_image()
+    is_deep = frame.format.components[0].bits > 8
+    image = from_values(frame.to_ndarray(format="rgb48le"), name) if is_deep else frame.to_image()
     if pixel_shape and pixel_shape != 1:
-        check_size(width := max(1, round(image.width * pixel_shape)), image.height, path)
-        image = image.resize((width, image.height))
+        check_size(width := max(1, round(frame.width * pixel_shape)), frame.height, name)
+        image = by_band(image, lambda band: band.resize((width, frame.height)))
     # frame.side_data would tie the frame into a reference cycle, which keeps its pixels until the next collection.
     matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
     if matrix is None:
         return image
     a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
     if a * d < b * c:
-        image, a, b = ImageOps.mirror(image), -a, -b
-    return image.rotate(round(-math.degrees(math.atan2(b, a))), expand=True)
+        image, a, b = by_band(image, ImageOps.mirror), -a, -b
+    return by_band(image, lambda band: band.rotate(round(-math.degrees(math.atan2(b, a))), expand=True))
 
 
 def _damaged(path: Path, number: int) -> str:
     return f"Cannot decode this frame of {path}. The picture may be damaged from frame {number} on, up to a key frame."
 
 
-def _raise(message: str) -> Image.Image:
+def _raise(message: str) -> Picture:
     raise DriftwiseError(message)

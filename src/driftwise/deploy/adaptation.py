@@ -9,15 +9,19 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from driftwise.core import Adapter, Source
 from driftwise.core.state.storage import UnfitState
-from driftwise.data import Data
+from driftwise.data import Data, Preprocessing
 from driftwise.data.domain import DomainDataset
+from driftwise.data.image_files import open_image
 from driftwise.data.reading import read_beside, read_source_images
 from driftwise.data.text import name_key
 from driftwise.deploy.state_files import load_adapter
 from driftwise.errors import DriftwiseError, DriftwiseWarning
-from driftwise.methods import resolve
+from driftwise.methods import Auto, resolve
 from driftwise.models import Classifier
 
 
@@ -30,6 +34,7 @@ class Adaptation:
     source: str | None = None
     source_domains: tuple[str, ...] = ()
     columns: str | None = None
+    overlay: str | None = None
     seed: int | None = None
     features: str | None = None
     multilabel: bool = False
@@ -56,6 +61,7 @@ def adapter_arguments(model: Classifier, how: Adaptation) -> tuple[type[Adapter]
         "task": model.task if model.dense else None,
         "features": how.features,
         "multilabel": how.multilabel,
+        "overlay": _read_overlay(model, how.overlay) if how.overlay else None,
     }
     return kind, options | settings, labelled
 
@@ -79,7 +85,7 @@ def check_flags(adapter: Adapter, model: Classifier, how: Adaptation, state: Pat
     """Refuse what contradicts the state. One from an earlier release gets its source's digest into its `extra`."""
     began, options = adapter.extra.get("predict", {}), adapter.state_files.origin.options
     # As they were asked for: a method without source data may have changed its own.
-    first = began.get("settings") or _asked(type(adapter), asdict(adapter.settings))
+    first = _asked(type(adapter), asdict(adapter.settings)) | (began.get("settings") or {})
     now = _asked(type(adapter), how.settings)
     conflicts = [f"{name}={first.get(name)}" for name in now if how.settings and first.get(name) != now[name]]
     contradicted = {
@@ -90,6 +96,7 @@ def check_flags(adapter: Adapter, model: Classifier, how: Adaptation, state: Pat
         f"--features {options['features']}" if options["features"] else "no --features": (
             how.features not in (None, options["features"])
         ),
+        "another --overlay, or none": how.overlay and not _has_overlay(adapter, _read_overlay(model, how.overlay)),
         "no --source": how.source and not adapter.has_source,
     }
     if conflicts := conflicts + [start for start, differs in contradicted.items() if differs]:
@@ -122,6 +129,22 @@ def afresh_if_changed(how: Adaptation) -> Iterator[None]:
             remedy = "Or pass --afresh-if-changed, which starts afresh and keeps the old files."
             raise DriftwiseError(f"{error} {remedy}") from error
         warnings.warn(f"{error.cause}. Starting afresh, from this command's flags alone.", DriftwiseWarning, 1)
+
+
+def _read_overlay(model: Classifier, path: str) -> Tensor:
+    """Resized as the frames are. Only its white counts, and padding is none."""
+    geometry = replace(model.preprocessing, mean=(0,), std=(1,), channels=1, value_range=None)
+    picture = open_image(Path(path).expanduser())
+    marked = (Preprocessing(channels=1)(picture) > 0.5).float().expand(3, -1, -1)
+    mask = (geometry(marked) - geometry(0 * marked))[0] > 0.1
+    if mask.all() or not mask.any():
+        raise DriftwiseError(f"{path} marks all of the model's input, or none. Paint the overlay white, on black.")
+    return mask
+
+
+def _has_overlay(adapter: Adapter, mask: Tensor) -> bool:
+    own = adapter.overlay if isinstance(adapter, Auto) else None
+    return own is not None and torch.equal(own.given.cpu(), mask)
 
 
 def _read_source(model: Classifier, path: str, how: Adaptation) -> tuple[DomainDataset, Data | None]:

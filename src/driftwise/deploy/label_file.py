@@ -31,6 +31,7 @@ COLUMNS = (
 )
 """Every file begins with these."""
 HEALTH_COLUMNS = tuple(field.name for field in fields(Health) if field.name not in (*COLUMNS, "rejected"))
+_LONGEST_ROW = 1 << 20
 
 
 class LabelFile:
@@ -71,6 +72,22 @@ class LabelFile:
                 self._later = self._read(file, sys.maxsize)
             except (ValueError, TypeError, csv.Error):
                 return False
+        self._mode = "ab"
+        return True
+
+    def go_on_at_end(self) -> bool:
+        """As `take_up`, for a live stream, whose file may be too long to read. Half a last row is cut off."""
+        with self._disk_errors(), self.path.open("rb") as file:
+            columns, first = self._columns, file.readline(_LONGEST_ROW)
+            try:
+                self._items(first)
+            except (ValueError, TypeError, csv.Error):
+                return False
+            start = file.seek(max(file.seek(0, os.SEEK_END) - _LONGEST_ROW, 0))
+            self._size = start + file.read().rfind(b"\n") + 1
+            if self._columns != columns or (first and self._size == start):
+                return False
+        self._drop_unfinished()
         self._mode = "ab"
         return True
 

@@ -13,10 +13,10 @@ from driftwise.errors import DriftwiseError
 class MaskFolder:
     """For labels.csv it is labels-masks/, where the mask of day/1.jpg is day/1.jpg.png."""
 
-    def __init__(self, out: Path, images: Path, may_exist: bool) -> None:
+    def __init__(self, out: Path, images: Path | None, may_exist: bool) -> None:
         self.path = out.with_name(f"{out.stem}-masks")
-        place, read = self.path.resolve(), images.resolve()
-        if place.is_relative_to(read) or read.is_relative_to(place):
+        place, read = self.path.resolve(), images and images.resolve()
+        if read and (place.is_relative_to(read) or read.is_relative_to(place)):
             raise DriftwiseError(
                 f"The masks would go to {self.path}, among the images of {images}. Choose an --out elsewhere."
             )

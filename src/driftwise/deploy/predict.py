@@ -11,20 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from torch import Tensor
 
 from driftwise.core import Adapter
 from driftwise.core.files import numbered
 from driftwise.data import Unlabelled
 from driftwise.data.stream import check_batch_size
-from driftwise.data.unlabelled import UnlabelledBatch
 from driftwise.deploy.adaptation import Adaptation, afresh_if_changed, create, resume
 from driftwise.deploy.label_file import LabelFile
+from driftwise.deploy.labelling import label, try_model
 from driftwise.deploy.mask_folder import MaskFolder
-from driftwise.deploy.rows import health_fields, plain
 from driftwise.deploy.state_files import save_adapter
 from driftwise.errors import DriftwiseError, DriftwiseWarning
-from driftwise.methods import Frozen
 from driftwise.models import Classifier
 from driftwise.runs.execute import CHECKPOINT_SECONDS, CHECKPOINT_SPACING
 from driftwise.runs.samples import Progress
@@ -56,17 +53,7 @@ def predict(
 ) -> Outcome:
     """Write a row to `out` for each image. With `state`, go on from the last call's adapter, and from its rows."""
     check_batch_size(batch_size := (1 if model.dense else 10) if batch_size is None else batch_size)
-    if model.dense and how.multilabel:
-        raise DriftwiseError(f"--multilabel is for classifiers, and this is a model for {model.task}. Leave it out.")
-    files = [os.path.realpath(Path(path).expanduser()) for path in (images.path, how.source, out, state) if path]
-    for written in filter(None, (out, state)):
-        if files.count(os.path.realpath(written)) > 1:
-            raise DriftwiseError(f"{written} is named twice. Give --out and --state each a file of its own.")
-    with _sole_user(state) if state else nullcontext():
-        resumed = None
-        if state and state.exists():
-            with afresh_if_changed(how):
-                resumed = resume(model, how, state)
+    with opened_state(model, how, state, out, images.path) as resumed:
         columns = TASKS[model.task].columns
         file = _label_file(LabelFile(out, replace=overwrite, more_columns=columns), images, resumed, overwrite)
         masks = MaskFolder(out, images.path, overwrite or out.exists()) if "mask" in columns else None
@@ -98,19 +85,13 @@ def predict(
             for batch in batches:
                 if due is None:
                     # Not before now, so that input which cannot be used at all leaves the files as they were.
-                    _try_model(model, batch)
-                    if state and resumed is None and state.exists():
-                        kept = state.rename(numbered(f"{state}.earlier"))
-                        warnings.warn(f"The old state is kept as {kept}.", DriftwiseWarning, stacklevel=2)
+                    try_model(model, batch, adapter)
+                    if resumed is None:
+                        keep_old_state(state)
                     due = time.monotonic() if behind else checkpoint()
                     file.start(remaining.items or ())
-                rows = file.unwritten(_label(adapter, model, batch, min_score))
-                for row in rows:
-                    if masks and "mask" in row:  # Before its row, so that no row names a file that is missing.
-                        row["mask"] = masks.write(row["item"], row["mask"])
-                file.write(rows)
-                failed = sum(row["error"] is not None for row in rows)
-                outcome.labelled, outcome.failed = outcome.labelled + len(rows) - failed, outcome.failed + failed
+                rows = file.unwritten(label(adapter, model, batch, min_score))
+                write_rows(rows, file, masks, outcome)
                 outcome.skipped += len(batch.items) - len(rows)
                 # A mark covers the whole file, so it waits until the adapter has caught up with the rows.
                 if rows and time.monotonic() >= due:
@@ -120,6 +101,40 @@ def predict(
         if due is not None:
             checkpoint()
     return outcome
+
+
+def write_rows(rows: list[dict[str, Any]], file: LabelFile, masks: MaskFolder | None, outcome: Outcome) -> None:
+    for row in rows:
+        if masks and "mask" in row:  # Before its row, so that no row names a file that is missing.
+            row["mask"] = masks.write(row["item"], row["mask"])
+    file.write(rows)
+    failed = sum(row["error"] is not None for row in rows)
+    outcome.labelled, outcome.failed = outcome.labelled + len(rows) - failed, outcome.failed + failed
+
+
+@contextmanager
+def opened_state(
+    model: Classifier, how: Adaptation, state: Path | None, out: Path, data: Path | None
+) -> Iterator[Adapter | None]:
+    """The state's adapter, if there is one to go on from. No other process can use the state meanwhile."""
+    if model.dense and how.multilabel:
+        raise DriftwiseError(f"--multilabel is for classifiers, and this is a model for {model.task}. Leave it out.")
+    files = [os.path.realpath(Path(path).expanduser()) for path in (data, how.source, out, state) if path]
+    for written in filter(None, (out, state)):
+        if files.count(os.path.realpath(written)) > 1:
+            raise DriftwiseError(f"{written} is named twice. Give --out and --state each a file of its own.")
+    with _sole_user(state) if state else nullcontext():
+        resumed = None
+        if state and state.exists():
+            with afresh_if_changed(how):
+                resumed = resume(model, how, state)
+        yield resumed
+
+
+def keep_old_state(state: Path | None) -> None:
+    if state and state.exists():
+        kept = state.rename(numbered(f"{state}.earlier"))
+        warnings.warn(f"The old state is kept as {kept}.", DriftwiseWarning, stacklevel=3)
 
 
 @contextmanager
@@ -150,25 +165,3 @@ def _label_file(file: LabelFile, images: Unlabelled, resumed: Adapter | None, ov
     if position["input"] != str(images.path.resolve()):
         raise DriftwiseError(f"{out} holds the labels of {position['input']}. {remedy}")
     return file
-
-
-def readable(model: Classifier, batch: UnlabelledBatch) -> Tensor:
-    return model.preprocessing.normalize(batch.images[[error is None for error in batch.errors]])
-
-
-def _try_model(model: Classifier, batch: UnlabelledBatch) -> None:
-    if len(images := readable(model, batch)):
-        Frozen(model.module, normalization=(model.preprocessing.mean, model.preprocessing.std))(images[:1])
-
-
-def _label(adapter: Adapter, model: Classifier, batch: UnlabelledBatch, min_score: float) -> list[dict[str, Any]]:
-    images = readable(model, batch)
-    answer = adapter(images) if len(images) else None
-    answers = (adapter.task.take(answer, [row], len(images)) for row in range(len(images)))
-    health, rows = health_fields(adapter), []
-    for item, seconds, error, placement in zip(batch.items, batch.seconds, batch.errors, batch.placements, strict=True):
-        found = placement and adapter.task.located_row(next(answers), model.classes, placement, min_score)
-        if not (found or error):
-            error = "The model's output is not finite. Lower the learning rate, or turn on --guard."
-        rows.append(plain({"item": item, "seconds": seconds, "error": error, **health, **(found or {})}))
-    return rows

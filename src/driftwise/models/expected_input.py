@@ -45,7 +45,7 @@ def expected_input(
         brought = timm_preprocessing(getattr(module, "pretrained_cfg"))  # noqa: B009
     if brought is None:
         first = next((layer for layer in module.modules() if isinstance(layer, nn.Conv2d)), None)
-        brought = Preprocessing(channels=1 if first is not None and first.in_channels == 1 else 3)
+        brought = Preprocessing(channels=first.in_channels if first and first.in_channels in (1, 4) else 3)
     if brought.size and brought.resize and "resize" not in given and given.keys() & {"size", "crop_fraction"}:
         # A resize in pixels would no longer suit the size, so keep its proportion.
         brought = replace(brought, resize=None, crop_fraction=brought.size[0] / brought.resize[0])

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from driftwise.core.files import atomic_write
-from driftwise.deploy.assess.folder import PAGE_FILE, SHEET_FILE, Record, picture_name
+from driftwise.deploy.assess.folder import PAGE_FILE, PICTURES_FOLDER, SHEET_FILE, Record, picture_name
 from driftwise.deploy.assess.result import Assessment
 from driftwise.reports import charts
 from driftwise.reports.page import templates
@@ -27,6 +27,7 @@ def write_page(folder: Path, record: Record) -> Path:
             colours=_COLOURS,
             chart=_chart(result) if len(result.over_time) > 1 else None,
             examples=_examples(folder, record),
+            overlay=[path.read_bytes() for path in sorted((folder / PICTURES_FOLDER).glob("000-*.jpg"))],
         )
     )
     with atomic_write(folder / PAGE_FILE) as temporary:

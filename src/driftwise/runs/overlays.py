@@ -52,7 +52,7 @@ class Overlays:
         for row, key in enumerate(zip(batch.origins, batch.items, strict=True)):
             if key in self.samples and not record.probe:
                 truth, placement = batch.scenes[row]
-                picture = to_pil(placement.unpadded(batch.images[row]).expand(3, -1, -1))
+                picture = to_pil(placement.unpadded(batch.images[row]))
                 scale = _LONGER_SIDE / max(placement.image)
                 height, width = (max(round(side * scale), 1) for side in placement.image)
                 picture = picture.resize((width, height), Image.Resampling.LANCZOS)

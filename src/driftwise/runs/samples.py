@@ -49,7 +49,7 @@ def write_samples(folder: Path, domains: Iterable[Domain], preprocessing: Prepro
     samples: list[dict[str, Any]] = []
     for domain in list(domains)[:_MOST_SAMPLED_DOMAINS]:
         for index in _spaced(domain, _SAMPLES_PER_DOMAIN).tolist():
-            picture = to_pil(domain.image(index, preprocessing).expand(3, -1, -1))
+            picture = to_pil(domain.image(index, preprocessing))
             filter_ = Image.Resampling.NEAREST if max(picture.size) < 64 else Image.Resampling.LANCZOS
             name = f"{len(samples):03d}.jpg"
             with atomic_write(folder / SAMPLES_FOLDER / name) as temporary:

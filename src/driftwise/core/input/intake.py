@@ -148,6 +148,15 @@ def shape_remedy(x: Tensor) -> str:
     return "Pass (images, channels, height, width), with the channels and size that the model was trained on."
 
 
+def as_mask(overlay: Any) -> Tensor:
+    mask = overlay.numpy(force=True) if isinstance(overlay, Tensor) else np.asarray(overlay)
+    if mask.ndim != 2 or mask.dtype.kind not in "fiub" or mask.all():
+        raise DriftwiseError(
+            "overlay= must be an array (height, width) that is true on clocks and logos, and false on the picture."
+        )
+    return torch.from_numpy(mask != 0)
+
+
 def _parse(normalization: Normalization) -> tuple[Tensor, Tensor]:
     remedy = "normalization must be (mean, std): numbers, or one number a channel, with std above 0."
     try:

@@ -9,8 +9,12 @@ from driftwise.core.model.probing import Shapes
 from driftwise.core.state import Stored
 
 _BLANK_SPAN = 4 / 255
-# Of `structure`. White noise stays below the first. Photographs, even tiny and noisy ones, lie far above.
-_NOISE_BELOW, _PICTURES_ABOVE = 2.0, 6.0
+# A model that was trained on images with a lower standard deviation than this, as thermal ones have, sees finer steps.
+_USUAL_STD = 0.1
+# Of the height and the width. Clocks, logos and bars lie in these margins, and say nothing of the camera's health.
+_MARGIN = 1 / 6
+# Of `structure`. Static stays below the first, also scaled down. Photographs, even tiny and noisy ones, lie far above.
+_NOISE_BELOW, _PICTURES_ABOVE = 3.0, 6.0
 # A fine weave or grating has no structure either, but its neighbouring pixels are correlated.
 _TEXTURE_ABOVE = 0.35
 
@@ -28,7 +32,8 @@ class Screen(nn.Module):
         self.has_seen_pictures = nn.Buffer(example.new_zeros((), dtype=torch.bool))
         # Earlier releases measured their source data on whole frames, so their states have a larger one.
         self.longest_side = nn.Buffer(torch.tensor(longest, device=example.device))
-        self.blank_span = nn.Buffer(_BLANK_SPAN / intake.std, persistent=False)
+        takes_bytes = (255 * intake.std - 1).abs() < 1e-3
+        self.blank_span = nn.Buffer(_BLANK_SPAN / intake.std.clamp(min=_USUAL_STD * ~takes_bytes), persistent=False)
         self._channel_axis, self._knows_scale = intake.channel_axis(example), intake.declared
         self._longest = longest
         self.sampler = Sampler(example, longest) if is_picture(example.shape[1:]) else None
@@ -52,13 +57,14 @@ class Screen(nn.Module):
         if (sampler := self.sampler_for(x)) is None:
             return (blank := self._is_blank(x, None)), torch.zeros_like(blank), None
         spectrum = sampler.analyse(sample := sampler.sample(x))
-        blank = self._is_blank(sample, spectrum)
+        blank = self._is_blank(_without_margins(sample, 2, 3), spectrum)
         self.has_seen_pictures.logical_or_(((spectrum.structure > _PICTURES_ABOVE) & ~blank).all())
         noise = (spectrum.structure < _NOISE_BELOW) & (spectrum.texture < _TEXTURE_ABOVE) & self.has_seen_pictures
         return blank, noise, spectrum
 
     def _is_stuck(self, x: Tensor) -> Tensor:
-        """Whether the batch is one frame over and over. Every pixel counts, since a small thing may move."""
+        """Whether the batch is one frame over and over. All but a clock's lines count: a small thing may move."""
+        x = _without_margins(x, 2) if self.sampler else x
         lines = x[-1].reshape(-1, x.shape[-1])
         down, across = (torch.arange(1, side + 1, dtype=x.dtype, device=x.device).sin() for side in lines.shape)
         checksum = down @ (lines @ across)
@@ -80,3 +86,10 @@ class Screen(nn.Module):
         # Some models take centred images of a tiny scale. A picture is then wide for its scale, and not noise.
         is_wide = spans.amax(1) > -4 * _BLANK_SPAN * low.amin(1)
         return blank & ~(is_wide & (low.amin(1) < 0) & (spectrum.texture > _TEXTURE_ABOVE))
+
+
+def _without_margins(x: Tensor, *axes: int) -> Tensor:
+    for axis in axes:
+        margin = int(_MARGIN * x.shape[axis])
+        x = x.narrow(axis, margin, x.shape[axis] - 2 * margin)
+    return x

@@ -13,7 +13,7 @@ from driftwise.core.model.activation import with_activation
 from driftwise.core.model.black_box import BlackBox
 from driftwise.core.model.fidelity import UsersModel, expect_same_output, find_caches, watched_pass
 from driftwise.core.model.network import Network
-from driftwise.errors import DriftwiseError
+from driftwise.errors import DriftwiseError, UnfitSize
 from driftwise.tasks import MultiLabel
 
 
@@ -114,4 +114,4 @@ def _tried(network: Network, x: Tensor, grey: Tensor, users: UsersModel) -> Any:
             running.channels_last = False
             return _tried(network, x, grey, users)
         cause = next(iter(str(error).splitlines()), type(error).__name__)
-        raise DriftwiseError(f"The model fails on shape {tuple(x.shape)} ({cause}). {shape_remedy(x)}") from error
+        raise UnfitSize(f"The model fails on shape {tuple(x.shape)} ({cause}). {shape_remedy(x)}") from error

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from driftwise.data.collection import Data
 from driftwise.data.downloads import Download
-from driftwise.data.images import IMAGE_SUFFIXES
+from driftwise.data.image_files import IMAGE_SUFFIXES
 from driftwise.data.readers.common import is_junk, suffix
 from driftwise.data.text import listing, read_text
 from driftwise.errors import DriftwiseError

@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
 from pydantic import BaseModel, FiniteFloat
 from pydantic.dataclasses import dataclass
 
@@ -17,7 +16,8 @@ from driftwise.data.benchmarks.base import Benchmark, first_existing, noting_par
 from driftwise.data.collection import Data
 from driftwise.data.domain import Domain
 from driftwise.data.downloads import Download
-from driftwise.data.images import open_image
+from driftwise.data.image_files import open_image
+from driftwise.data.images import Picture
 from driftwise.data.preprocessing import Preprocessing
 from driftwise.data.readers.coco import read_json
 from driftwise.data.readers.common import day_or_night
@@ -98,7 +98,7 @@ class _Frames:
                 raise DriftwiseError(f"Cannot read {self.path}: {error}. Download it, and leave it zipped.") from error
         return self._archives[os.getpid()]
 
-    def __call__(self, file: str) -> Image.Image:
+    def __call__(self, file: str) -> Picture:
         try:
             return open_image(io.BytesIO(self.archive.read(file)), f"{file} in {self.path}")
         except (OSError, zipfile.BadZipFile, zlib.error) as error:

@@ -9,12 +9,12 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from PIL import Image
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat, ValidationError
 from pydantic.dataclasses import dataclass
 
 from driftwise.data.collection import Data
-from driftwise.data.images import open_image
+from driftwise.data.image_files import open_image
+from driftwise.data.images import Picture, size_of
 from driftwise.data.readers.common import day_or_night, find_file, group_rows
 from driftwise.data.readers.crops import Box, crop_domain
 from driftwise.data.readers.listed_files import find_listed
@@ -145,7 +145,7 @@ def coco_boxes(path: Path, coco: Coco, annotations: Sequence[CocoAnnotation], la
 
 def frame_opener(
     folder: Path, images: Sequence[CocoImage], files: Mapping[str, str | None] | None = None
-) -> Callable[[str], Image.Image]:
+) -> Callable[[str], Picture]:
     """`files` says where below `folder` each listed name is, if not under that name."""
     sizes = {image.file_name: (image.width, image.height) for image in images if image.width and image.height}
     return partial(open_frame, folder, files or {}, sizes)
@@ -153,15 +153,16 @@ def frame_opener(
 
 def open_frame(
     folder: Path, files: Mapping[str, str | None], sizes: Mapping[str, tuple[float, float]], file: str
-) -> Image.Image:
+) -> Picture:
     path = folder / (files.get(file) or file)
     # Some annotation tools ignore EXIF's rotation. The size that they wrote down shows it.
     for upright in (True, False):
         frame = open_image(path, upright=upright)
-        if sizes.get(file, frame.size) == frame.size:
+        height, width = size_of(frame)
+        if sizes.get(file, (width, height)) == (width, height):
             return frame
     raise DriftwiseError(
-        f"{path} is {frame.width}×{frame.height}, but its boxes were drawn at {sizes[file][0]:g}×"
+        f"{path} is {width}×{height}, but its boxes were drawn at {sizes[file][0]:g}×"
         f"{sizes[file][1]:g}. Give the images at the size at which they were annotated."
     )
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 import pydantic
-from PIL import Image
 
 from driftwise.data.annotations import BACKGROUND, Annotation, Legend, ListedObjects, object_rows
 from driftwise.data.collection import Data
 from driftwise.data.domain import Domain
+from driftwise.data.images import Picture
 from driftwise.data.readers import coco
 from driftwise.data.readers.common import day_or_night, group_rows
 from driftwise.errors import DriftwiseError, require
@@ -112,5 +112,5 @@ def read_scenes(path: Path, kind: str | None, ignore: tuple[str, ...], domain_fi
     return Data(tuple(domains)).noting(note, moved), folder
 
 
-def _open(open_frame: Callable[[str], Image.Image], names: Sequence[str], index: int) -> Image.Image:
+def _open(open_frame: Callable[[str], Picture], names: Sequence[str], index: int) -> Picture:
     return open_frame(names[index])

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 from natsort import natsort_keygen, ns
-from PIL import Image
 
 from driftwise.data.domain import Domain
-from driftwise.data.images import IMAGE_SUFFIXES, open_image
+from driftwise.data.image_files import IMAGE_SUFFIXES, open_image
+from driftwise.data.images import Picture
 from driftwise.data.text import is_number, listing, name_key
 from driftwise.errors import DriftwiseError
 
@@ -88,7 +88,7 @@ def file_domain(name: str, root: Path, items: Sequence[str], labels: Sequence[in
     return Domain(name, np.asarray(labels, dtype=np.int64), items, partial(_open, root, items), day_or_night(name))
 
 
-def _open(root: Path, items: Sequence[str], index: int) -> Image.Image:
+def _open(root: Path, items: Sequence[str], index: int) -> Picture:
     return open_image(root / items[index])
 
 

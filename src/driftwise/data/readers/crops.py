@@ -5,9 +5,9 @@ from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from driftwise.data.domain import Domain
+from driftwise.data.images import Picture, by_band, size_of
 from driftwise.errors import DriftwiseError
 
 Window = tuple[float, float, float, float]
@@ -35,7 +35,7 @@ def clad_window(box: Box, width: int, height: int) -> Window:
 def crop_domain(
     name: str,
     boxes: Sequence[Box],
-    open_frame: Callable[[str], Image.Image],
+    open_frame: Callable[[str], Picture],
     window: Callable[[Box, int, int], Window] = clad_window,
     group: str | None = None,
 ) -> Domain:
@@ -45,23 +45,24 @@ def crop_domain(
 
 
 @lru_cache(maxsize=4)
-def _frame(open_frame: Callable[[str], Image.Image], file: str) -> Image.Image:
+def _frame(open_frame: Callable[[str], Picture], file: str) -> Picture:
     """In time order, a frame's objects follow each other, so it is decoded once."""
     return open_frame(file)
 
 
 def _crop(
     boxes: Sequence[Box],
-    open_frame: Callable[[str], Image.Image],
+    open_frame: Callable[[str], Picture],
     window: Callable[[Box, int, int], Window],
     index: int,
-) -> Image.Image:
+) -> Picture:
     box = boxes[index]
     frame = _frame(open_frame, box.file)
-    if box.x >= frame.width or box.y >= frame.height or box.x + box.width <= 0 or box.y + box.height <= 0:
+    height, width = size_of(frame)
+    if box.x >= width or box.y >= height or box.x + box.width <= 0 or box.y + box.height <= 0:
         raise DriftwiseError(
-            f"Box {box.id} lies outside {box.file}, which is {frame.width}×{frame.height}. "
+            f"Box {box.id} lies outside {box.file}, which is {width}×{height}. "
             "Give the images at the size at which they were annotated."
         )
-    left, top, right, bottom = map(int, window(box, *frame.size))
-    return frame.crop((left, top, right, bottom))
+    left, top, right, bottom = map(int, window(box, width, height))
+    return by_band(frame, lambda band: band.crop((left, top, right, bottom)))

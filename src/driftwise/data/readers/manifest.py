@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from driftwise.data.collection import Data
-from driftwise.data.images import IMAGE_SUFFIXES
+from driftwise.data.image_files import IMAGE_SUFFIXES
 from driftwise.data.readers.common import UnfitOption, file_domain, group_rows, number_classes, suffix
 from driftwise.data.readers.listed_files import find_listed
 from driftwise.data.tables import find_column, find_header, table_rows

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-from PIL import Image
-
 from driftwise.data.annotations import Legend, ListedObjects, object_rows
 from driftwise.data.collection import Data
+from driftwise.data.images import Picture
 from driftwise.data.readers.coco import open_frame
 from driftwise.data.text import name_key, one_spelling
 from driftwise.errors import DriftwiseError
@@ -54,7 +53,7 @@ def with_voc_boxes(data: Data, root: Path, files: Sequence[Sequence[Path]], igno
     return replace(data, domains=tuple(domains))
 
 
-def _open(root: Path, items: Sequence[str], sizes: dict[str, tuple[float, float]], index: int) -> Image.Image:
+def _open(root: Path, items: Sequence[str], sizes: dict[str, tuple[float, float]], index: int) -> Picture:
     return open_frame(root, {}, sizes, items[index])
 
 

@@ -19,6 +19,7 @@ from driftwise.core.model.features import logits_and_features
 from driftwise.deploy.assess.calibration import Calibration
 from driftwise.deploy.assess.result import Example
 from driftwise.errors import DriftwiseError
+from driftwise.methods import Auto
 from driftwise.tasks import Detection, SingleLabel, Task, nested
 
 MOST_TO_LABEL = 500
@@ -94,6 +95,8 @@ class Comparison:
             )
         self.left_out = 0
         """Images with NaN or infinite values."""
+        self.overlay: tuple[Tensor, Tensor] | None = None
+        """The latest image of which a part was left out as no picture, and the mask of that part."""
         self._label_count = label_count
         self._columns = [array("f") for _ in fields(Rows)]
         self._kept: list[tuple[float, int, Kept]] = []
@@ -125,6 +128,9 @@ class Comparison:
         answer, step = self.adapter.forward_with_step(x)
         task, calibration = self.task, self.calibration
         adapted = task.logits(answer).to(x.dtype)
+        overlay = self.adapter.overlay if isinstance(self.adapter, Auto) else None
+        if overlay and overlay.acts and (mask := overlay.mask(x[-1:])[0, 0]).any():
+            self.overlay = x[-1].cpu(), mask.cpu()
         self._screen = self._screen or Screen(self.adapter.try_input_size(x), self.adapter.intake)
         blank, noise, _ = self._screen.look(x)
         unfamiliar, grounds = blank | noise, step and step.grounds

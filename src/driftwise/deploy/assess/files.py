@@ -1,4 +1,4 @@
-"""Assessing a folder, a manifest or a video."""
+"""Assessing a folder, a manifest, a video or a camera."""
 
 import copy
 import io
@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image, ImageOps
 
 from driftwise.data import Unlabelled
+from driftwise.data.camera import Camera, is_camera
 from driftwise.data.images import to_pil
 from driftwise.data.readers.manifest import MANIFEST_SUFFIXES
 from driftwise.data.stream import check_batch_size
@@ -26,10 +28,12 @@ from driftwise.runs.spreadsheet import storable
 from driftwise.tasks.placement import Placement
 
 _PICTURE_SIZE = (320, 320)
+_MAGENTA = torch.tensor([1.0, 0.0, 1.0])[:, None, None]
 
 
-def open_images(data: str, source: str | None, columns: str | None, out: Path) -> Unlabelled:
-    images = Unlabelled(data, columns=None if source and not data.lower().endswith(MANIFEST_SUFFIXES) else columns)
+def open_images(data: str, source: str | None, columns: str | None, out: Path, frames: int) -> Unlabelled | Camera:
+    columns = None if source and not data.lower().endswith(MANIFEST_SUFFIXES) else columns
+    images = Camera(data, frames) if is_camera(data) else Unlabelled(data, columns=columns)
     for flag, given in (("--data", data), ("--source", source)):
         if given and out.resolve().is_relative_to(Path(given).expanduser().resolve()):
             raise DriftwiseError(f"--out lies within {flag}, where its pictures would be read next time. Move it out.")
@@ -38,7 +42,7 @@ def open_images(data: str, source: str | None, columns: str | None, out: Path) -
 
 def assess_files(
     model: Classifier,
-    images: Unlabelled,
+    images: Unlabelled | Camera,
     how: Adaptation,
     *,
     batch_size: int | None = None,
@@ -82,10 +86,13 @@ def assess_files(
         raise DriftwiseError(f"No image could be read. The first error: {errors[0]}")
     if errors:
         notes.append(f"{comparison.left_out:,} of {done:,} images could not be read. The first error: {errors[0]}")
+    if comparison.overlay:
+        share = float(comparison.overlay[1].float().mean())
+        notes.append(f"{share:.1%} of the frame was left out as bars, a clock or a logo. The page shows where.")
     record = Record(
         assessment=conclude(comparison, folders),
         model=storable(model.spec),
-        data=storable(str(images.path)),
+        data=storable(images.name),
         class_names=tuple(map(storable, names)),
         switch_on=_adapt_line(kind.name, comparison, options),
         notes=tuple(map(storable, notes)),
@@ -109,8 +116,13 @@ def _adapt_line(method: str, comparison: Comparison, options: dict[str, Any]) ->
 
 def _pictures(comparison: Comparison, classes: tuple[str, ...]) -> dict[str, bytes]:
     pictures, intake = {}, comparison.adapter.intake
+    if comparison.overlay:
+        image, mask = comparison.overlay
+        shown = intake.to_unit(image[None].to(intake.mean))[0, :3].cpu().expand(3, -1, -1)
+        for suffix, each in (("-frame", shown), ("-overlay", shown.where(~mask, _MAGENTA))):
+            pictures[picture_name(0, suffix)] = _jpeg(ImageOps.contain(to_pil(each), (480, 480)))
     for number, (_, image, answers) in enumerate(comparison.kept, 1):
-        picture = to_pil(intake.to_unit(image[None].to(intake.mean))[0].cpu().expand(3, -1, -1))
+        picture = to_pil(intake.to_unit(image[None].to(intake.mean))[0].cpu())
         size = (picture.height, picture.width)
         picture = ImageOps.contain(picture, _PICTURE_SIZE, Image.Resampling.LANCZOS)
         if not answers:

@@ -8,15 +8,13 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from driftwise.data.images import IMAGE_SUFFIXES, open_image
+from driftwise.data.image_files import open_image, stored_size
 from driftwise.data.preprocessing import Preprocessing
 from driftwise.deploy.serve.limits import Limits, Refusal
 from driftwise.tasks.placement import Placement
 
 Payload = Sequence[bytes] | Tensor
 """Image files, or a batch that the client has preprocessed."""
-
-_FORMATS = sorted({kind for suffix, kind in Image.registered_extensions().items() if suffix in IMAGE_SUFFIXES})
 
 
 def model_input(payload: Payload, preprocessing: Preprocessing, limits: Limits) -> tuple[Tensor, list[Placement]]:
@@ -41,8 +39,7 @@ def input_shape(preprocessing: Preprocessing) -> list[int]:
 def _pixels(file: bytes, preprocessing: Preprocessing) -> int:
     """From the header alone, since a small file can unpack, or be resized, to a huge image."""
     try:
-        with Image.open(BytesIO(file), formats=_FORMATS) as image:
-            return max(map(math.prod, preprocessing.placement(image)))
+        return max(map(math.prod, preprocessing.placement_of(stored_size(file))))
     except Image.DecompressionBombError as error:
         raise Refusal(413, "The image is far past the limit on pixels. Scale it down.") from error
     except Exception as error:  # Pillow's readers raise many kinds on damaged files.

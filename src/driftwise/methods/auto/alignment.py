@@ -8,12 +8,10 @@ from torch import Tensor, nn
 from driftwise.core.model.normalization import moments
 from driftwise.core.state import Stored
 from driftwise.methods.auto.aligned_layers import LayerStatistics
-from driftwise.methods.auto.evidence import ClassMix
+from driftwise.methods.auto.evidence import CLASS_SHARE, ClassMix
 from driftwise.methods.auto.layer_moments import floor_for, image_distance, image_moments, merged
 from driftwise.methods.auto.stage import Setting, Stage
 
-_CLASS_SHARE = 0.6
-"""A class's squared distance as a share of one image's, and what is left of it once its prediction is allowed for."""
 _STORED_SLACK = 0.5
 """Stored statistics come from augmented images, so clean ones lie off by this share of one image's distance."""
 _LEAST_ALLOWANCE = 0.05
@@ -90,10 +88,10 @@ class Alignment(Stage):
         if self.calibrated:
             known = mix.prior_shift.flatten()[mix.known]
             unknown = 1 - known.square().sum() / mix.prior_shift.square().sum().clamp(min=1e-12)
-            by_class = by_class * (fading(_CLASS_SHARE * of_class + by_image * of_image) + unknown).clamp(0.01, 1.0)
+            by_class = by_class * (fading(CLASS_SHARE * of_class + by_image * of_image) + unknown).clamp(0.01, 1.0)
         else:
             # The reference, which is the layers' stored statistics, is itself in doubt.
-            by_class = _CLASS_SHARE * by_class
+            by_class = CLASS_SHARE * by_class
             slack = _STORED_SLACK * fading(of_image * (by_image + _STORED_SLACK + by_class))
             by_image = by_image + slack.clamp(min=_LEAST_ALLOWANCE)
         return (by_image * of_image + by_class * of_class) * (_DENSE_ALLOWANCE if self.dense else 1.0)

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from driftwise.core.input.sampling import Spectrum
-from driftwise.core.input.screen import Screen
 from driftwise.core.input.source import Source
 from driftwise.methods.auto.aligned_layers import LayerStatistics
 from driftwise.methods.auto.alignment import Alignment
 from driftwise.methods.auto.layer_moments import difference, distance, floor_for, image_distance, image_moments, merged
 from driftwise.methods.auto.source_groups import Groups
 from driftwise.methods.auto.stage import SourceSummary
+from driftwise.methods.auto.stream_screen import StreamScreen
 
 _SOURCE_IMAGES, _DENSE_SOURCE_IMAGES = 2000, 100
 """More would hardly sharpen the statistics, and would slow the start."""
@@ -24,7 +24,7 @@ Run = Callable[[Tensor, LayerStatistics | None], tuple[Any, ...]]
 
 @torch.no_grad()
 def measure_source(
-    source: Source, run: Run, screen: Screen, alignment: Alignment | None
+    source: Source, run: Run, screen: StreamScreen, alignment: Alignment | None
 ) -> tuple[SourceSummary, Groups]:
     """One pass over a sample of the source data, which also calibrates the layers. `run` gives logits and features."""
     dense = source.task.dense
@@ -42,17 +42,20 @@ def measure_source(
     for index, part in enumerate(parts):
         x, labels = source.load(part)
         labels = guesses[index] if guesses else labels
+        overlay = screen.overlay
+        x, contrasts = (overlay.without_given(x), overlay.contrasts(x)) if overlay else (x, x.new_zeros(1, 0))
         members = groups.members(labels)
         if layers:
             layers.members = members
         # A dense model's answers tell nothing here, so it runs only for its layers.
         outputs = run(x, layers)[:2] if layers or not dense else ()
         spectrum = (sampler := screen.sampler_for(x)) and sampler.analyse(sampler.sample(x))
-        batches.append([labels, members, *([x.new_zeros(1, 0)] * 2 if dense else outputs), *(spectrum or ())])
-    labels, members, logits, features, *spectra = map(torch.cat, zip(*batches, strict=True))
+        outputs = (x.new_zeros(1, 0),) * 2 if dense else outputs
+        batches.append([labels, members, *outputs, contrasts, *(spectrum or ())])
+    labels, members, logits, features, contrasts, *spectra = map(torch.cat, zip(*batches, strict=True))
     if layers:
         layers.finish(len(groups.known))
-    return SourceSummary(labels, members, logits, features, Spectrum(*spectra) if spectra else None), groups
+    return SourceSummary(labels, members, logits, features, contrasts, Spectrum(*spectra) if spectra else None), groups
 
 
 class LayerCalibration:

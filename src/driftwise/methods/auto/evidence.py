@@ -7,6 +7,8 @@ from driftwise.core.model.probing import Shapes
 from driftwise.core.state import Stored
 from driftwise.methods.auto.window import CHANCE_MARGIN
 
+CLASS_SHARE = 0.6
+"""A class's squared distance as a share of one image's, and what is left of it once its prediction is allowed for."""
 _CLASS_MARGIN = 1.5
 """How many times the farthest source class's distance is allowed for, since that is itself an estimate."""
 _MISREAD_RUN = 4.0

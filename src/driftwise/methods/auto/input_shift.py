@@ -11,7 +11,7 @@ from driftwise.methods.auto.source_groups import Groups
 from driftwise.methods.auto.stage import Shift
 
 # Of the source's whole power. It keeps empty bands, such as the colours of grey images, from counting.
-_FLOOR = 1e-6
+FLOOR = 1e-6
 
 
 class Matched(nn.Module):
@@ -42,14 +42,14 @@ class Matched(nn.Module):
 class InputShift(nn.Module):
     stored = Stored("colour", "power", constant=("colour_var", "floor"))
 
-    def __init__(self, shapes: Shapes, dense: bool) -> None:
+    def __init__(self, shapes: Shapes, dense: bool, matched: type[Matched] = Matched) -> None:
         super().__init__()
         channels = shapes.input[0]
         # A change of contrast moves all bands alike, and blur and noise leave the coarse ones alone. In the coarsest,
         # a classifier's picture shows mostly its class. A dense frame is sampled in short runs, so no other is coarse.
         self.coarse = slice(0, 1) if dense else slice(1, 4)
-        self.colour = Matched(shapes, channels)
-        self.power = Matched(shapes, channels, BANDS, BANDS)
+        self.colour = matched(shapes, channels)
+        self.power = matched(shapes, channels, BANDS, BANDS)
         self.colour_var = nn.Buffer(shapes.zeros(channels))
         self.floor = nn.Buffer(shapes.zeros())
 
@@ -58,7 +58,7 @@ class InputShift(nn.Module):
         self.colour.source.copy_(colour.mean(0))
         self.colour.take_spreads(colour - self.colour.source, Groups.means(colour, members) - self.colour.source)
         self.colour_var.copy_(colour.var(0, correction=0))
-        self.floor.copy_(_FLOOR * power.mean() + 1e-12)
+        self.floor.copy_(FLOOR * power.mean() + 1e-12)
         power = power + self.floor
         self.power.source.copy_(power.mean(0))
         self.power.take_spreads((power / self.power.source - 1) / 2, self._log_amplitude(Groups.means(power, members)))

@@ -3,21 +3,25 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, cast
+from typing import Annotated, Any, cast
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from driftwise.core import Network, settings
 from driftwise.core.execution.flow import Flow
 from driftwise.core.health.monitor import Status
 from driftwise.core.health.source_features import IMAGES_A_CLASS, can_vote
+from driftwise.core.input.sampling import is_picture
 from driftwise.core.input.source import Source
 from driftwise.core.model.description import Description
 from driftwise.core.model.features import find_head
 from driftwise.core.model.probing import Shapes
 from driftwise.core.state import Stored
 from driftwise.core.step import Step
+from driftwise.errors import DriftwiseError
 from driftwise.methods.auto.aligned_layers import AlignedBatchNorm, AlignedOutput, Layers, has_scale_and_shift
 from driftwise.methods.auto.audit import Audit
 from driftwise.methods.auto.block import Block
@@ -26,6 +30,7 @@ from driftwise.methods.auto.candidates import Candidates
 from driftwise.methods.auto.evidence import ClassMix
 from driftwise.methods.auto.folding import fold_input_stage
 from driftwise.methods.auto.input_shift import InputShift
+from driftwise.methods.auto.own_reference import OwnScreen, OwnShift
 from driftwise.methods.auto.pieces import STATUSES, Pass, Pieces
 from driftwise.methods.auto.plan import Plan
 from driftwise.methods.auto.schedule import Schedule
@@ -50,11 +55,13 @@ class Auto(Pieces):
     handles_multilabel = True
     dense_tasks = ("segmentation", "detection")
     audits_itself = True
+    takes_overlay = True
     stored = Stored("network", "stages", "input_shift", "mix", "learnt", "candidates", "audit", "schedule", "answers")
 
     @dataclass(frozen=True, kw_only=True)
     class Settings(settings.Settings):
         label_memory: bool = True
+        reference_frames: Annotated[int, Field(ge=0)] = 0
 
     settings: Settings
 
@@ -81,22 +88,28 @@ class Auto(Pieces):
         return self.network
 
     def _new_screen(self, shapes: Shapes) -> StreamScreen:
-        return StreamScreen(shapes, self.intake, self.task.dense)
+        arguments, frames = (shapes, self.intake, self.task.dense, self._overlay), self.settings.reference_frames
+        if not is_picture(shapes.input) and (frames or self._overlay is not None):
+            raise DriftwiseError("reference_frames= and overlay= are for pictures of up to 4 channels. Leave them out.")
+        return OwnScreen(*arguments, frames) if frames else StreamScreen(*arguments)
 
     @torch.no_grad()
     def allocate(self, shapes: Shapes) -> None:
-        dense, has_pictures = self.task.dense, self._screen.sampler is not None
+        dense, frames = self.task.dense, self.settings.reference_frames
+        knows_pictures = bool(self._screen.sampler and (self.has_source or frames))
         size = (shapes.outputs, 2) if isinstance(self.task, MultiLabel) else (shapes.classes,)
         self.head = find_head(self.network, shapes)
         setting = Setting(
-            shapes, size, dense, self.has_source, has_pictures, self.head, self.layers, self.settings.label_memory
+            shapes, size, dense, self.has_source, knows_pictures, self.head, self.layers, self.settings.label_memory
         )
         self.all_stages = [kind(setting) for kind in STAGES if kind.suits(setting)]
         self.stages = nn.ModuleDict({stage.name: stage for stage in self.all_stages})
         self.input_stages = [stage for stage in self.all_stages if isinstance(stage, InputStage)]
         self.answer_stages = [stage for stage in self.all_stages if isinstance(stage, AnswerStage)]
-        self.input_shift = InputShift(shapes, dense) if self.input_stages else None
+        shift = OwnShift(shapes, dense, frames) if frames else InputShift(shapes, dense)
+        self.input_shift = shift if self.input_stages else None
         self.mix = ClassMix(size, shapes, dense)
+        self.mix.source_chance.fill_(frames and 1 / frames)
         self.learnt = Pool(shapes, _LONGEST_DENSE_POOL if dense else _LONGEST_POOL)
         self.candidates = Candidates(len(self.input_stages), self.alignment is not None, shapes)
         self.audit = Audit(self.candidates.count, setting)
@@ -122,13 +135,16 @@ class Auto(Pieces):
 
     def _warn_without_source(self, cause: str) -> None:
         cause += "" if self.task.dense else ", so only runs of one class can help"
-        self.warn_idle(cause, "Pass source=. Frames from a good day will do, and need no labels.")
+        remedy = "Pass source=. Frames from a good day will do, and need no labels."
+        own = " Or set reference_frames=60, and each stream takes its own first frames."
+        self.warn_idle(cause, remedy + own * (self._screen.sampler is not None and not self.audit.needs_vote))
 
     def prepare(self, source: Source) -> None:
         summary, groups = measure_source(source, self.run, self._screen, self.alignment)
         self.mix.calibrate(summary.logits.softmax(-1), groups.known, self.task.dense)
-        if spectrum := summary.spectrum:
-            self._screen.calibrate(spectrum.layout)
+        if (spectrum := summary.spectrum) and self._screen.overlay:
+            self._screen.calibrate(F.normalize(spectrum.layout).mean(0))
+            self._screen.overlay.usual.copy_(summary.contrasts.mean(0))
         if spectrum and self.input_shift:
             self.input_shift.calibrate(spectrum.colour, spectrum.power, summary.members)
         if not self.task.dense and can_vote(summary.labels):
@@ -166,7 +182,7 @@ class Auto(Pieces):
                 begun[name] = (watched := plan.watch(x)), None
                 if watched.is_busy:
                     continue
-                images[name], aligned, whole = plan.corrected_input(x, watched.frames, self.candidates.followed)
+                images[name], aligned, whole = plan.corrected_input(x, watched, self.candidates.followed)
                 if own := self.alignment:
                     tables.append((own.table(whole) if aligned else own.original)[:, None].expand(-1, len(x), -1))
         if images:

@@ -17,6 +17,7 @@ from driftwise.methods.auto.block import Block
 from driftwise.methods.auto.candidates import Candidates
 from driftwise.methods.auto.evidence import ClassMix
 from driftwise.methods.auto.input_shift import InputShift
+from driftwise.methods.auto.overlay import Overlay
 from driftwise.methods.auto.schedule import Schedule
 from driftwise.methods.auto.stage import AnswerStage, InputStage, Stage
 from driftwise.methods.auto.stream_screen import StreamScreen
@@ -73,6 +74,21 @@ class Pieces(Adapter):
 
     # Watching the input.
 
+    @property
+    def overlay(self) -> Overlay | None:
+        return self._screen.overlay if self.shapes else None
+
+    @captured
+    def learn_overlay(self, x: Tensor) -> tuple[()]:
+        assert self.overlay
+        self.overlay.learn(x, self._screen.reference_share())
+        return ()
+
+    @captured
+    def without_overlay(self, x: Tensor) -> tuple[Tensor]:
+        assert self.overlay
+        return (self.overlay(x),)
+
     @captured
     def judge(self, x: Tensor) -> tuple[Tensor, ...]:
         return tuple(self._screen.judge(x))
@@ -96,12 +112,16 @@ class Pieces(Adapter):
         if self.answers:
             self.answers.drop(restart)
         if self.input_shift:
+            # In a fixed scene there is no content to average out, so the latest block shows the light.
+            rate = rate.maximum(self._screen.is_fixed * familiar.amax(0))
             self.input_shift.observe(colour, power, familiar, rate)
         return (self.schedule.is_stale(rate + 1 - kept),)
 
     @captured
     def retune(self) -> tuple[()]:
         """Set the input stages to what the window asks for, and choose anew."""
+        if self.overlay:
+            self.overlay.is_due.fill_(True)
         if self.input_shift:
             shift = self.input_shift(self.mix.allowance(self._screen.window.chance), self.mix.imbalance)
             for stage in self.input_stages:
@@ -143,6 +163,11 @@ class Pieces(Adapter):
 
     def parts_of(self, candidate: Tensor) -> tuple[Tensor, ...]:
         return self.candidates.parts.index_select(0, candidate[None])[0].unbind()
+
+    def gets_picture(self, candidate: Tensor) -> tuple[Tensor]:
+        """Whether there is an overlay to keep from the candidate. The frozen model gets the frames as they come."""
+        assert self.overlay
+        return (self.overlay.acts & (self.candidates.simplest.index_select(0, candidate[None])[0] > 0),)
 
     @captured
     def correct_input(self, stage: int, x: Tensor, colour: Tensor) -> tuple[Tensor]:

@@ -15,6 +15,8 @@ from driftwise.methods.auto.stream_screen import Frames
 class Watched(NamedTuple):
     """What is known of a batch before the model has seen it."""
 
+    picture: Tensor
+    """The frames without their overlay."""
     frames: Frames
     is_due: Tensor
     is_busy: Tensor
@@ -34,6 +36,9 @@ class Plan:
 
     def watch(self, x: Tensor) -> Watched:
         auto, flow = self.auto, self.flow
+        if overlay := auto.overlay:
+            flow.when(overlay.is_due, partial(flow, auto.learn_overlay, x))
+            (x,) = flow.either(overlay.acts, partial(flow, auto.without_overlay, x), partial(tuple, [x]))
         frames = Frames(*flow(auto.judge, x))
         columns = frames.novelty, frames.familiar, frames.colour, frames.power, frames.description
         flow.when(frames.holds, lambda: flow(auto.hold_frames, *columns))
@@ -43,7 +48,7 @@ class Plan:
             flow.when(is_stale, lambda: flow(auto.retune))
 
         flow.when(frames.closes, learn)
-        return Watched(frames, *flow(auto.earn, frames.novelty, frames.familiar, frames.foreign, frames.closes))
+        return Watched(x, frames, *flow(auto.earn, frames.novelty, frames.familiar, frames.foreign, frames.closes))
 
     def respond(self, x: Tensor, watched: Watched, ready: Pass | None = None) -> Step:
         """`ready` is the followed candidate's pass, if that has been made together with other streams'."""
@@ -51,22 +56,25 @@ class Plan:
         chosen, frozen = flow.either(
             watched.is_busy,
             lambda: self._busy(x, watched),
-            lambda: (ready or self._pass(x, frames, auto.candidates.followed), None),
+            lambda: (ready or self._pass(x, watched, auto.candidates.followed), None),
         )
         logits, grounds, block = self._answer(chosen, frames) if auto.answers else (chosen.logits, None, None)
         return Step(logits, chosen.output, frozen=frozen, grounds=grounds, block=block)
 
-    def corrected_input(self, x: Tensor, frames: Frames, candidate: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def corrected_input(self, x: Tensor, watched: Watched, candidate: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The candidate's input, and whether it moves any layer's statistics, and those of all."""
         *used, aligned, whole = self.flow(self.auto.parts_of, candidate)
+        if self.auto.overlay and watched.picture is not x:
+            gets_picture = self.flow(self.auto.gets_picture, candidate)[0]
+            (x,) = self.flow.either(gets_picture, partial(tuple, [watched.picture]), partial(tuple, [x]))
         for stage, is_used in enumerate(used):
-            correct = partial(self.flow, self.auto.correct_input, stage, x, frames.colour)
+            correct = partial(self.flow, self.auto.correct_input, stage, x, watched.frames.colour)
             (x,) = self.flow.either(is_used, correct, partial(tuple, [x]))
         return x, aligned, whole
 
-    def _pass(self, x: Tensor, frames: Frames, candidate: Tensor) -> Pass:
+    def _pass(self, x: Tensor, watched: Watched, candidate: Tensor) -> Pass:
         auto, flow = self.auto, self.flow
-        x, aligned, whole = self.corrected_input(x, frames, candidate)
+        x, aligned, whole = self.corrected_input(x, watched, candidate)
         plain = partial(flow, auto.plain_pass, x)
         return Pass.of(
             *(flow.either(aligned, partial(flow, auto.aligned_pass, x, whole), plain) if auto.alignment else plain())
@@ -78,17 +86,17 @@ class Plan:
         due, learns = flow(auto.take_due, watched.is_due, frames.novelty, frames.familiar)
 
         def learn() -> Pass:
-            corrected, *_ = self.corrected_input(x, frames, auto.candidates.last)
+            corrected, *_ = self.corrected_input(x, watched, auto.candidates.last)
             # While it corrects nothing, it is also the frozen model's pass, which the monitor watches.
-            watched = bool(auto.monitor and due[0] and not auto.candidates.simplest[-1])
-            return Pass.of(*flow(auto.learning_pass, corrected, frames.novelty, frames.familiar, watched))
+            monitored = bool(auto.monitor and due[0] and not auto.candidates.simplest[-1])
+            return Pass.of(*flow(auto.learning_pass, corrected, frames.novelty, frames.familiar, monitored))
 
         learnt = flow.when(learns, learn) if auto.learns_from_passes else None
         needed, given, followed, audits, any_foreign = flow(auto.needed, due, learns, frames.familiar, frames.foreign)
 
         def output(candidate: Tensor) -> Scored:
             is_given, is_frozen = flow(auto.which_pass, candidate, given)
-            run = partial(self._pass, x, frames, candidate)
+            run = partial(self._pass, x, watched, candidate)
             if auto.monitor:
                 run = partial(flow.either, is_frozen, lambda: Pass.of(*flow(auto.plain_pass, x, True)), run)
             whole = flow.either(is_given, lambda: learnt, run) if learnt else run()

@@ -20,7 +20,8 @@ class Setting:
     """The shape of a classifier's logits for one image."""
     dense: bool
     has_source: bool
-    has_pictures: bool
+    knows_pictures: bool
+    """Whether the input is pictures, and there are some to compare them with."""
     head: str | None
     """The layer whose input is the features. Without one, a classifier's logits stand for them."""
     layers: Layers
@@ -35,6 +36,8 @@ class SourceSummary(NamedTuple):
     """(images, groups): whether it is in each of the `Groups`."""
     logits: Tensor
     features: Tensor
+    contrasts: Tensor
+    """What `Overlay` measures."""
     spectrum: Spectrum | None
 
 
@@ -84,7 +87,7 @@ class InputStage(Stage):
 
     @staticmethod
     def suits(setting: Setting) -> bool:
-        return setting.has_source and setting.has_pictures
+        return setting.knows_pictures
 
     def learn(self, shift: Shift) -> None:
         raise NotImplementedError

@@ -12,6 +12,7 @@ from driftwise.core.input.screen import Screen
 from driftwise.core.model.probing import Shapes
 from driftwise.core.state import Stored
 from driftwise.methods.auto.block import BLOCK, Block
+from driftwise.methods.auto.overlay import Overlay
 from driftwise.methods.auto.window import RECENT_IMAGES, Window
 
 _FOREIGN = 6.0
@@ -20,8 +21,10 @@ _FOREIGN_IN_A_ROW = 3
 """One or two such images are an accident. Three are a new condition, and all evidence expires."""
 _NEW_BELOW, _REPEAT_ABOVE = 0.7, 0.85
 """Correlations of coarse layouts. Unrelated images rarely reach the first; a shaking camera keeps the second."""
-_DENSE_REPEAT = 0.5
-"""What a repeat still counts for if each frame holds many samples."""
+_TELLING_REPEAT = 0.5
+"""What a repeat still counts for if each frame holds many samples, or if the source is a fixed scene too."""
+_FIXED_ABOVE = 0.95
+"""The mean correlation of such a source's layouts with their mean. Pictures of one kind, as X-rays are, stay below."""
 
 
 class Frames(NamedTuple):
@@ -56,9 +59,9 @@ def describe(x: Tensor, spectrum: Spectrum | None) -> Tensor:
 
 
 class StreamScreen(Screen):
-    stored = Stored("window", "block", "held", "foreign_run", "scenes", constant=("common",))
+    stored = Stored("window", "block", "held", "foreign_run", "scenes", "overlay", constant=("common", "is_fixed"))
 
-    def __init__(self, shapes: Shapes, intake: Intake, dense: bool) -> None:
+    def __init__(self, shapes: Shapes, intake: Intake, dense: bool, overlay: Tensor | None) -> None:
         super().__init__(shapes, intake, LONGEST_PADDED_SIDE if dense else LONGEST_SIDE)
         example = shapes.zeros(1, *shapes.input)
         spectrum = self.sampler.analyse(self.sampler.sample(example)) if self.sampler else None
@@ -70,14 +73,23 @@ class StreamScreen(Screen):
         # The layouts of the latest images that were new, not of the latest frames, so that a slow pan counts too.
         self.scenes = nn.Buffer(shapes.zeros(RECENT_IMAGES, shapes.input[0] * LAYOUT**2 if spectrum else 0))
         self.common = nn.Buffer(torch.zeros_like(self.scenes[0]))
+        self.is_fixed = nn.Buffer(shapes.zeros())
+        """1 if the source's frames all show one scene."""
+        least_range = float(self.blank_span.amin())
+        self.overlay = Overlay(shapes, least_range, self.sampler.skips_padding, overlay) if self.sampler else None
         # A change of light moves few descriptors: the contrast, and the brightness, which in a crop shows its class.
         self.emphasis = nn.Buffer(torch.full_like(description[0], 1 / description.shape[1]), persistent=False)
         self.emphasis[:2] += self.emphasis.new_tensor([0.125 * dense, 0.25])
-        self._least_novelty = _DENSE_REPEAT if dense else 0.0
+        self._dense = dense
 
-    def calibrate(self, layouts: Tensor) -> None:
+    def calibrate(self, mean_layout: Tensor) -> None:
         """What all source images share, as X-rays or a fixed camera's do, is no sign of a repeat."""
-        self.common.copy_(F.normalize(F.normalize(layouts).mean(0), dim=0))
+        self.common.copy_(F.normalize(mean_layout, dim=0))
+        self.is_fixed.copy_(mean_layout.norm() > _FIXED_ABOVE)
+
+    def reference_share(self) -> Tensor | float:
+        """That of the next frames in what is known of the source."""
+        return 0.0
 
     def judge(self, x: Tensor) -> Frames:
         dead, noise, spectrum = self(x)
@@ -118,4 +130,4 @@ class StreamScreen(Screen):
         is_scene = F.pad(novelty.sign(), (RECENT_IMAGES, 0), value=1)
         places = is_scene * torch.arange(1, pool.shape[0] + 1, device=pool.device)
         self.scenes.copy_(pool.index_select(0, places.topk(RECENT_IMAGES).indices.flip(0)))
-        return novelty.clamp(min=self._least_novelty)
+        return novelty.clamp(min=_TELLING_REPEAT * (self._dense or self.is_fixed))
