@@ -1,7 +1,6 @@
-"""How well `driftwise.assess` estimates accuracy and judges adapting, beside ATC on softmax confidence.
+"""How well `driftwise.assess` estimates accuracy and judges adapting.
 
-    python benchmarks/assess.py FOLDER --streams first,wide
-    python benchmarks/assess.py FOLDER --streams set_aside
+    python benchmarks/assess.py FOLDER
     python benchmarks/assess.py FOLDER --streams espnet,unet,detr-dark
 
 The streams are those of gauntlet_streams.py, and the start of those of dense.py. One adapter runs through a stream,
@@ -14,16 +13,19 @@ import json
 import warnings
 from collections import defaultdict
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import dense
 import numpy as np
 import torch
-from gauntlet_models import NORMALIZATION, cifar, normalized
+from gauntlet_models import NORMALIZATION, normalized
 from gauntlet_streams import FIRST, SET_ASIDE, STREAMS, WIDE
 from torch import Tensor
 
+from driftwise.deploy.assess import conclusion
 from driftwise.deploy.assess.calibration import SourceFacts
 from driftwise.deploy.assess.comparison import Comparison, Rows
 from driftwise.deploy.assess.conclusion import judge
@@ -31,18 +33,7 @@ from driftwise.deploy.assess.result import Assessment
 
 GROUPS = {"first": FIRST, "wide": WIDE, "set_aside": SET_ASIDE}
 SIDES = ("frozen", "adapted")
-_ON_CIFAR = [name for name in FIRST if name not in ("camvid", "pacs")]
-REPORTED = {
-    "corrupted": ["corrupted_shuffled"],
-    "corrupted, in runs": ["corrupted_bursty"],
-    "clean": [name for name in FIRST if name.startswith("clean")],
-    "wide": [*WIDE],
-    "these four together": [*_ON_CIFAR, *WIDE],
-    "camvid and pacs": ["camvid", "pacs"],
-    "all but those set aside": [*FIRST, *WIDE],
-    "set aside": [*SET_ASIDE],
-    "segmenters and detectors": dense.STREAMS,
-}
+BACKBONES = ("dino", "resnet50", "mobilenet", "vit", "efficientnet", "convnext")
 DENSE_IMAGES = 12
 
 
@@ -52,20 +43,10 @@ class Case(NamedTuple):
     result: Assessment
     truth: list[float]
     """The frozen and the adapted model's accuracy, mIoU or mAP."""
-    atc: dict[str, list[float]]
-    """The same two by ATC, for each choice of the images on which its threshold is set."""
 
     @property
     def gain(self) -> float:
         return self.truth[1] - self.truth[0]
-
-
-def confidence(logits: Tensor) -> Tensor:
-    return logits.double().softmax(1).amax(1)
-
-
-def atc_threshold(logits: Tensor, right: Tensor) -> Tensor:
-    return confidence(logits).quantile(1 - right.double().mean())
 
 
 def listed(rows: Rows) -> dict[str, list[float]]:
@@ -77,17 +58,6 @@ def run_classifier(root: Path, name: str) -> list[dict]:
     stream = STREAMS[name](root, 0)
     source = normalized(stream.source.pixels), stream.source.labels
     comparison = Comparison(stream.model, source=source, normalization=NORMALIZATION, seed=0)
-    calibration = comparison.calibration
-    known = {"source": calibration.originals, "copies": calibration.copies}
-    thresholds = {key: atc_threshold(answers.logits, answers.right) for key, answers in known.items()}
-    if stream.source.pixels.shape[-1] == 32:  # CIFAR-10, which has images to spare.
-        unseen = cifar(root, "test").take(slice(-500, None))
-        logits = torch.cat([stream.model(x) for x in normalized(unseen.pixels).split(50)])
-        thresholds["held-out"] = atc_threshold(logits, logits.argmax(1) == unseen.labels)
-
-    outputs = ([], [])
-    for module, seen in zip((comparison.frozen.predictor, comparison.adapter), outputs, strict=True):
-        module.register_forward_hook(lambda _, __, logits, seen=seen: seen.append(logits))
     members, labels = defaultdict(list), []
     for part in stream.parts:
         if part.restart:
@@ -99,21 +69,15 @@ def run_classifier(root: Path, name: str) -> list[dict]:
             members[part.name] += positions
             labels += batch.labels.tolist()
 
-    def percent(hits: Tensor) -> float:
-        return 100 * float(hits.double().mean())
-
-    rows, both, truth = comparison.rows, [torch.cat(seen) for seen in outputs], torch.tensor(labels)
+    rows, truth = comparison.rows, np.array(labels)
     return [
         {
             "domain": domain,
             "rows": listed(rows[own]),
-            "facts": asdict(calibration.facts),
+            "facts": asdict(comparison.calibration.facts),
             "task": comparison.task.name,
-            "truth": [percent(logits[own].argmax(1) == truth[own]) for logits in both],
-            "atc": {
-                key: [percent(confidence(logits[own]) >= threshold) for logits in both]
-                for key, threshold in thresholds.items()
-            },
+            "classes": comparison.adapter.shapes.classes,
+            "truth": [100 * np.mean(answers[own] == truth[own]) for answers in (rows.frozen_class, rows.adapted_class)],
         }
         for domain, own in members.items()
     ]
@@ -123,8 +87,14 @@ def run_dense(root: Path, name: str) -> list[dict]:
     stream = dense.load(root, name, DENSE_IMAGES)
     source = None if stream.source is None else stream.source[:DENSE_IMAGES]
     comparison, outputs, cases = Comparison(stream.model, source=source, normalization=stream.normalization), {}, []
-    for side, module in zip(SIDES, (comparison.frozen, comparison.adapter), strict=True):
-        module.register_forward_hook(lambda _, __, output, side=side: outputs.update({side: output}))
+    comparison.frozen.register_forward_hook(lambda _, __, output: outputs.update(frozen=output))
+    step = comparison.adapter.forward_with_step
+
+    def noting(x: Tensor) -> tuple:
+        outputs["adapted"], _ = both = step(x)
+        return both
+
+    comparison.adapter.forward_with_step = noting
     for domain, images in stream.parts.items():
         start, kept = len(comparison.rows), []
         for position, (x, truth) in enumerate(images(), start):
@@ -132,20 +102,25 @@ def run_dense(root: Path, name: str) -> list[dict]:
             kept.append([stream.keep(outputs[side], truth) for side in SIDES])
         scores = [stream.score(list(own)) for own in zip(*kept, strict=True)]
         rows, task = listed(comparison.rows[start:]), comparison.task.name
-        cases.append({"domain": domain, "rows": rows, "facts": None, "task": task, "truth": scores, "atc": {}})
+        cases.append({"domain": domain, "rows": rows, "facts": None, "task": task, "truth": scores, "classes": 0})
     return cases
 
 
-def cases_of(root: Path, name: str) -> list[Case]:
+@cache
+def answers_of(root: Path, name: str) -> list[dict]:
     path = root / "cache/assess" / f"{name}.json"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps((run_classifier if name in STREAMS else run_dense)(root, name)), encoding="utf-8")
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+def cases_of(root: Path, name: str) -> list[Case]:
     cases = []
-    for each in json.loads(path.read_text(encoding="utf-8")):
+    for each in answers_of(root, name):
         rows = Rows(**{column: np.array(values, np.float32) for column, values in each["rows"].items()})
-        result = judge(rows, each["facts"] and SourceFacts(**each["facts"]), "auto", each["task"], classes=0)
-        cases.append(Case(name, each["domain"], result, each["truth"], each["atc"]))
+        result = judge(rows, each["facts"] and SourceFacts(**each["facts"]), "auto", each["task"], each["classes"])
+        cases.append(Case(name, each["domain"], result, each["truth"]))
     return cases
 
 
@@ -170,22 +145,53 @@ def show_summary(title: str, cases: list[Case]) -> None:
     if not (cases := [case for case in cases if case.result.gain is not None]):
         return
     truth = np.array([case.truth for case in cases])
-    estimates = {"assess": [[getattr(case.result, f"{side}_accuracy") for side in SIDES] for case in cases]}
-    for key in cases[0].atc:
-        if all(key in case.atc for case in cases):
-            estimates[f"ATC, {key}"] = [case.atc[key] for case in cases]
-    for name, values in estimates.items():
-        print("  mean absolute error, {:14} frozen {:4.1f}  adapted {:4.1f}".format(name, *abs(values - truth).mean(0)))
+    estimates = [[getattr(case.result, f"{side}_accuracy") for side in SIDES] for case in cases]
+    print("  mean absolute error: frozen {:.1f}, adapted {:.1f}".format(*abs(estimates - truth).mean(0)))
     for name, true in zip((*SIDES, "gain"), (*truth.T, truth[:, 1] - truth[:, 0]), strict=True):
         low, high = np.array([getattr(case.result, f"{name}_interval") for case in cases]).T
         holds = np.mean((low - 1e-6 <= true) & (true <= high + 1e-6))
         print(f"  the {name} interval holds in {holds:.0%}, and is {np.median(high - low):.1f} wide at the median")
 
 
+def backbone_of(stream: str) -> str:
+    on_cifar = not stream.startswith(("camvid", "pacs", "office", "solar", "classes", "cartoon", "imagenet"))
+    return next((name for name in BACKBONES if name in stream), "resnet20" if on_cifar else "resnet18")
+
+
+def holds(case: Case, name: str) -> bool:
+    (low, high), true = getattr(case.result, f"{name}_interval"), (*case.truth, case.gain)[(*SIDES, "gain").index(name)]
+    return low - 1e-6 <= true <= high + 1e-6
+
+
+def least_wide(tables) -> int:
+    return int(np.argmax(np.concatenate([*tables], 1).mean(1) >= 0.95))
+
+
+def show_left_out(root: Path, streams: list[str]) -> None:
+    """With each backbone left out in turn, the width is the least at which 95% of the others' cases hold."""
+    widths = np.arange(0.8, 4, 0.1).round(1)
+    for constant, names in (("ACCURACY_WIDTH", SIDES), ("GAIN_WIDTH", ("gain",))):
+        held = defaultdict(lambda: [[] for _ in widths])
+        for place, width in enumerate(widths):
+            with mock.patch.object(conclusion, constant, width):
+                for case in (case for stream in streams for case in cases_of(root, stream)):
+                    held[backbone_of(case.stream)][place] += [holds(case, name) for name in names]
+        tests = {}
+        print(f"\n{constant}, on all backbones: {widths[least_wide(held.values())]}")
+        for backbone, own in held.items():
+            place = least_wide([each for each in held.values() if each is not own] or [own])
+            tests[backbone] = own[place]
+            print(
+                f"  without {backbone}: {widths[place]}, which holds in {np.mean(own[place]):.0%} of {len(own[place])}"
+            )
+        pooled, mean = np.concatenate([*tests.values()]).mean(), np.mean([*map(np.mean, tests.values())])
+        print(f"  on the left-out cases {pooled:.0%}, and on the average backbone {mean:.0%}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--streams", default="first,wide", help=f"names, or any of {', '.join(GROUPS)}")
+    parser.add_argument("--streams", default=",".join(GROUPS), help=f"names, or any of {', '.join(GROUPS)}")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     cases = []
@@ -193,8 +199,8 @@ def main() -> None:
         for case in cases_of(options.folder, name):
             show_case(case)
             cases.append(case)
-    for title, names in REPORTED.items():
-        show_summary(title, [case for case in cases if case.stream in names])
+    show_summary("All", cases)
+    show_left_out(options.folder, list(dict.fromkeys(case.stream for case in cases if case.result.gain is not None)))
 
 
 if __name__ == "__main__":

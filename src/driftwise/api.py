@@ -10,7 +10,7 @@ from driftwise.core.model.probing import placement
 from driftwise.core.state.storage import UnfitState, read_state, weights_by_digest
 from driftwise.errors import DriftwiseError
 from driftwise.methods import METHODS, resolve
-from driftwise.tasks.detection import ScoreReader
+from driftwise.tasks.recognition import Scores
 
 
 def adapt(model: Model, method: str | type[Adapter] = "auto", **options: Any) -> Adapter:
@@ -30,8 +30,8 @@ def adapt(model: Model, method: str | type[Adapter] = "auto", **options: Any) ->
         features: The name of the module whose input is used as features, if that is not the last `nn.Linear`.
         multilabel: Whether the model's logits are independent yes-or-no answers.
         task: "classification", "multilabel", "segmentation", "detection" or "zero_shot". By default it is recognised.
-        scores: For a detector of an unknown kind, a function that reads class scores in [0, 1] from its output, with
-            the shape (images, boxes, classes).
+        scores: The name or number of the output that holds the scores, if there are several. For a detector of an
+            unknown kind, a function that reads them from its output, in [0, 1] and as (images, boxes, classes).
         classes: For a CLIP-style model, the names of the classes, or the tokens of a text for each.
         tokenizer: The function that turns those names into tokens. By default, that of a transformers model.
         prompt: The text for a class, with {} for its name.
@@ -51,7 +51,7 @@ def load(
     *,
     method: str | type[Adapter] | None = None,
     augmentation: Augmentation | None = None,
-    scores: ScoreReader | None = None,
+    scores: Scores = None,
     fast: bool = False,
     graph: bool = False,
 ) -> Adapter:
@@ -71,6 +71,8 @@ def load(
         raise DriftwiseError(f"{path} was saved with an augmentation of your own. Pass it again as augmentation=.")
     if saved["options"].get("scores") and scores is None:
         raise DriftwiseError(f"{path} was saved with a function that reads the scores. Pass it again as scores=.")
+    chosen = saved["options"].pop("scores_at", None)
+    scores = scores if chosen is None else chosen
     options = {**saved["options"], "scores": scores, **saved["settings"], "_had_source": saved["had_source"]}
     adapter = kind(model, augmentation=augmentation, fast=fast, graph=graph, **options)
     adapter.state_files.resume(saved, groups)

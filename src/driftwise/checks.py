@@ -3,6 +3,7 @@
 import tempfile
 import warnings
 from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -223,7 +224,10 @@ def check_adapter(method: str | type[Adapter], skip: Collection[str] = (), **opt
         # Streams came later, and rest on the same state, so a method that was exempt before still passes.
         skip = [*skip, "keeps_streams_apart"]
     trial, names, failures = _small_trial(method, options), [name for name in CHECKS if name not in skip], []
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), ExitStack() as restore:
+        # The trial is in float64, so a method's own new tensors must be too.
+        restore.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float64)
         warnings.simplefilter("ignore", DriftwiseWarning)
         for name in names:
             try:

@@ -15,6 +15,7 @@ from torchvision.transforms import ToTensor
 
 import driftwise
 from driftwise import DriftwiseError
+from driftwise.deploy.assess import orders
 from driftwise.deploy.assess.calibration import SourceFacts
 from driftwise.deploy.assess.comparison import Rows
 from driftwise.deploy.assess.conclusion import judge
@@ -22,7 +23,9 @@ from driftwise.deploy.assess.exact_interval import net_wins_interval
 from driftwise.deploy.assess.field_images import batches_of
 
 NOISY, NOISY_LABELS = (part[13:27].flatten(0, 1) for part in stream_data())
-FACTS = SourceFacts(images=500, labelled=True, accuracy=0.9, commonest=0.2, copies=500, mistakes=200, separation=0.85)
+FACTS = SourceFacts(
+    images=500, labelled=True, accuracy=0.9, commonest=0.2, copies=500, mistakes=200, classes=tuple(range(10))
+)
 
 
 def assess(data, **options):
@@ -279,3 +282,47 @@ def test_a_dense_model_gets_a_verdict_and_no_accuracy(kind):
     assert (same.verdict, same.disagreement, same.adapted_accuracy, same.to_label) == ("leave", 0, None, [])
     result = driftwise.assess(dense_models.build(kind), source=images[:4], data=list(0.2 * images), batch_size=2)
     assert result.images == 10 and result.task != "classification" and result.gain is None
+
+
+def test_labels_measure_the_accuracy_too(noisy):
+    measured = noisy.with_labels({position: int(NOISY_LABELS[position]) for position in noisy.to_label})
+    assert measured.accuracy_is_measured and "Measured accuracy" in str(measured)
+    for truth, (low, high) in zip(
+        true_accuracies(), (measured.frozen_interval, measured.adapted_interval), strict=True
+    ):
+        assert low - 5 <= truth <= high + 5 and high - low < 35
+
+
+def test_a_great_loss_comes_first_whatever_the_verdict(noisy):
+    fallen = replace(
+        noisy, verdict="leave", gain=0.0, source_accuracy=91.0, frozen_accuracy=42.0, adapted_accuracy=42.0
+    )
+    first = fallen.headline.split(". ")[0]
+    assert "retrain" in first and "91% to about 42%" in first and "Leave the model as it is" not in fallen.headline
+    assert replace(fallen, source_accuracy=50.0).headline.startswith("Leave")
+
+
+def test_an_unfit_source_is_doubted():
+    images, labels = source_data()
+    for source, cause in (
+        ((images[labels < 2], labels[labels < 2]), "2 of the model's 5"),
+        ((images, 4 - labels), "only"),
+    ):
+        result = assess(NOISY, source=source)
+        assert result.verdict == "unsure" and any(cause in reason for reason in result.reasons)
+
+
+def test_a_detector_that_finds_nothing_is_doubted():
+    zeros = np.zeros(20, np.float32)
+    result = judge(
+        Rows(zeros, zeros, zeros, zeros, zeros + 1, zeros, zeros, zeros - 1, zeros - 1), None, "auto", "detection", 3
+    )
+    assert result.verdict == "unsure" and "finds next to nothing" in result.reasons[-1]
+
+
+def test_orders_that_disagree_give_no_verdict(monkeypatch):
+    verdicts = iter(["adapt", "leave", "adapt"])
+    conclude = orders.conclude
+    monkeypatch.setattr(orders, "conclude", lambda again: replace(conclude(again), verdict=next(verdicts)))
+    result = assess(NOISY)
+    assert result.verdict == "unsure" and "adapt, adapt, leave, adapt" in result.reasons[0]

@@ -118,7 +118,8 @@ def test_an_empty_batch_and_an_overflow_leave_the_state(session):
 
 def test_blank_and_stuck_frames_are_answered_and_not_learnt(session, adapter):
     stream = Stream(session)
-    assert_agree(stream, adapter, NOISY[:3])
+    # After a change, the next frame is searched for an overlay, even if it is stuck.
+    assert_agree(stream, adapter, [*NOISY[:3], NOISY[2, -1:]])
     before = stream.state
     assert_agree(stream, adapter, [NOISY[2, -1:], NOISY[3] / 200, NOISY[4, :1].repeat(7, 1, 1, 1), NOISY[4, :1]])
     assert np.array_equal(stream.state[3:], before[3:])

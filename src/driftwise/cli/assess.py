@@ -98,6 +98,7 @@ def _show(record: "Record", folder: Path) -> None:
     if result.to_label and not result.labelled:
         sheet = shlex.quote(str(folder / SHEET_FILE))
         console.print(
-            f"To measure the gain, label the {len(result.to_label)} images in {sheet}, and run:", soft_wrap=True
+            f"To measure the gain and the accuracy, label the {len(result.to_label)} images in {sheet}, and run:",
+            soft_wrap=True,
         )
         console.print(f"  driftwise assess --labels {sheet}", soft_wrap=True)

@@ -26,7 +26,9 @@ def names(text: str | None) -> tuple[str, ...]:
     return tuple(item.strip() for item in (text or "").split(",") if item.strip())
 
 
-def check_min_score(min_score: float) -> None:
+def check_row_flags(min_score: float, top: int) -> None:
+    if top < 0:
+        raise DriftwiseError(f"--top cannot be {top}. Give a number of classes, such as 3.")
     if not 0 <= min_score <= 1:
         raise DriftwiseError(f"--min-score cannot be {min_score:g}. Give a number from 0 to 1.")
 
@@ -48,6 +50,8 @@ class ModelOptions:
     """A safetensors file or a state dict."""
     classes: Annotated[str | None, Parameter(group=_MODEL)] = None
     """The model's class names in its own order: cat,dog or a text file with one a line, or TABLE.csv:HEADING."""
+    scores: Annotated[str | None, Parameter(group=_MODEL)] = None
+    """The name or number of the output that holds the scores, if the model has several."""
     size: Annotated[str | None, Parameter(group=_PREPROCESSING)] = None
     """The model's input size: 224, or HEIGHTxWIDTH."""
     mean: Annotated[str | None, Parameter(group=_PREPROCESSING)] = None
@@ -82,7 +86,9 @@ class ModelOptions:
             "value_range": numbers("--value-range", self.value_range),
         }
         preprocessing = {name: value for name, value in given.items() if value not in (None, ())}
-        return ModelSpec(name=self.model, weights=self.weights, classes=self.classes, preprocessing=preprocessing)
+        return ModelSpec(
+            name=self.model, weights=self.weights, classes=self.classes, preprocessing=preprocessing, scores=self.scores
+        )
 
     def load(self) -> "Classifier":
         from driftwise.runs.setup import Loader
@@ -93,11 +99,8 @@ class ModelOptions:
 
 
 def show_preprocessing(model: "Classifier") -> None:
-    """An ONNX file says little of it, and a wrong one costs accuracy without any error."""
-    from driftwise.models.onnx_files import is_onnx
-
-    if is_onnx(model.spec):
-        print(f"Preprocessing for {model.spec}: {model.preprocessing.summary()}", file=sys.stderr)
+    """A wrong one costs accuracy without any error."""
+    print(f"Preprocessing for {model.spec}: {model.preprocessing.summary()}", file=sys.stderr)
 
 
 @Parameter(name="*")
@@ -118,6 +121,8 @@ class DataOptions:
     """The names of the masks' numbers, if those are not the model's: as for --classes, or CVAT's labelmap.txt."""
     ignore: Annotated[str | None, Parameter(group=DATA)] = None
     """Classes of the masks or boxes that are not scored, by number or name. In masks, 255 never is."""
+    reduce_labels: Annotated[bool, Parameter(group=DATA, show_default=False)] = False
+    """The masks number the model's classes from 1, and 0 is not scored, as in ADE20K."""
     severity: Annotated[int | None, Parameter(group=DATA)] = None
     """Of CIFAR-10-C, CIFAR-100-C or ImageNet-C: 1 to 5, and 5 unless given."""
     subset: Annotated[bool, Parameter(group=DATA, show_default=False)] = False
@@ -136,6 +141,7 @@ class DataOptions:
             "masks": self.masks,
             "mask_classes": self.mask_classes,
             "ignore": self.ignore,
+            "reduce_labels": self.reduce_labels or None,
         }
         options = {name: value for name, value in given.items() if value is not None}
         return DataSpec(path=self.data, domains=names(self.domains), options=options, **more)

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from driftwise.cli.options import DATA, AdaptationOptions, ModelOptions, check_min_score
+from driftwise.cli.options import DATA, AdaptationOptions, ModelOptions, check_row_flags
 from driftwise.cli.output import new_file
 from driftwise.cli.run import progress_bars
 from driftwise.errors import DriftwiseError, DriftwiseWarning
@@ -26,6 +26,8 @@ def predict(
     adapting: AdaptationOptions | None = None,
     batch_size: int | None = None,
     min_score: float = 0.5,
+    top: int = 0,
+    teach: Annotated[str | None, Parameter(group=DATA)] = None,
     device: str = "auto",
     overwrite: bool = False,
 ) -> None:
@@ -41,12 +43,14 @@ def predict(
         state: The adapter's file. It is loaded if it exists, and saved on the way and at the end.
         batch_size: Images in a batch: 10 unless given, or 1 for a segmenter or a detector.
         min_score: A detector's boxes with a lower score are left out.
+        top: List this many of a classifier's best classes in each row, with their probabilities.
+        teach: Labelled images from this site, as for --source, or the filled table of assess. auto learns from them.
         device: cpu, cuda, cuda:1, ...; auto is CUDA where there is one.
         overwrite: Replace --out, and label every image again. The state still carries on.
     """
     target = new_file(out, (".csv", ".jsonl"), overwrite or state is not None)
     state_file = None if state is None else new_file(state, (), True, "--state")
-    check_min_score(min_score)
+    check_row_flags(min_score, top)
     how = (adapting or AdaptationOptions()).adaptation()
 
     from driftwise.data import Unlabelled
@@ -68,7 +72,13 @@ def predict(
     place = find_device(device)
     classifier = model.load()
     classifier.module.to(place)
-    options: dict[str, Any] = {"state": state_file, "min_score": min_score, "overwrite": overwrite}
+    options: dict[str, Any] = {
+        "state": state_file,
+        "min_score": min_score,
+        "top": top,
+        "teach": teach,
+        "overwrite": overwrite,
+    }
     if isinstance(images, Camera):
         print(f"Reading {images.name} until you stop this command.", file=sys.stderr)
         with _on_stop_signals(images.stop):
@@ -79,6 +89,8 @@ def predict(
     if outcome.failed and not outcome.labelled:
         raise DriftwiseError(f"No image could be labelled. The error column of {target} says why.")
     print(f"Labelled {outcome.labelled:,} images with {outcome.adapter.name}, into {target}.")
+    if teach:
+        print(f"It was taught {outcome.taught:,} new labels.")
     if outcome.skipped:
         cause = "frames were skipped to keep up" if isinstance(images, Camera) else "had their rows already"
         print(f"{outcome.skipped:,} {cause}.")
@@ -87,6 +99,7 @@ def predict(
     if outcome.adapter.monitor is not None:
         health = outcome.adapter.health
         accuracy = "" if health.estimated_accuracy is None else f"estimated accuracy {health.estimated_accuracy:.0f}%, "
+        accuracy += "" if health.accuracy_drop is None else f"accuracy drop {health.accuracy_drop:z.0f}, "
         print(
             f"At the end: {health.status}, {accuracy}drift {health.drift:.3g}, strength {health.strength:.2f}, "
             f"collapse {health.collapse:.2f}, {health.rollbacks} rollbacks."

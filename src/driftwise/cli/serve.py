@@ -6,7 +6,7 @@ from typing import Annotated
 
 from cyclopts import Group, Parameter
 
-from driftwise.cli.options import METHOD, AdaptationOptions, ModelOptions, check_min_score
+from driftwise.cli.options import METHOD, AdaptationOptions, ModelOptions, check_row_flags
 from driftwise.deploy.serve.limits import Limits
 from driftwise.deploy.serve.listening import listen, read_token, url_of
 from driftwise.errors import DriftwiseError, require
@@ -28,6 +28,7 @@ def serve(
     save_seconds: Annotated[float, Parameter(group=_SERVER)] = 30,
     model_name: Annotated[str, Parameter(group=_SERVER)] = "driftwise",
     min_score: Annotated[float, Parameter(group=METHOD)] = 0.5,
+    top: Annotated[int, Parameter(group=METHOD)] = 0,
     device: Annotated[str, Parameter(group=METHOD)] = "auto",
     max_megabytes: Annotated[float, Parameter(group=_LIMITS)] = Limits.megabytes,
     max_pixels: Annotated[int, Parameter(group=_LIMITS)] = Limits.pixels,
@@ -48,6 +49,7 @@ def serve(
         save_seconds: A stream is saved this long after its first unsaved image.
         model_name: The model's name in the /v2 routes.
         min_score: A detector's boxes with a lower score are left out.
+        top: List this many of a classifier's best classes in each reply, with their probabilities.
         device: cpu, cuda, cuda:1, ...; auto is CUDA where there is one.
         max_megabytes: Of a request's body.
         max_pixels: Of a request's images together.
@@ -56,7 +58,7 @@ def serve(
         max_batch: Images in one call of the adapter, and so in one request.
     """
     limits = Limits(megabytes=max_megabytes, pixels=max_pixels, streams=max_streams, queue=max_queue, batch=max_batch)
-    check_min_score(min_score)
+    check_row_flags(min_score, top)
     if not 0 < save_seconds <= _DAY:
         raise DriftwiseError(f"--save-seconds cannot be {save_seconds:g}. Give a number above 0, up to {_DAY:,}.")
     if not re.fullmatch(r"\w[\w.-]*", model_name):
@@ -69,6 +71,7 @@ def serve(
 
     # The port and the folder are taken before the slow work, so that a clash shows at once.
     with listen(host, port, may_be_remote=no_token or token is not None) as listener:
+        from driftwise.deploy.rows import RowOptions
         from driftwise.deploy.serve.server import Server
         from driftwise.deploy.serve.service import Service
         from driftwise.deploy.serve.state_folder import StateFolder
@@ -79,7 +82,7 @@ def serve(
         with folder.locked():
             loaded = model.load()
             loaded.module.to(place)
-            service = Service(loaded, how, folder, limits, save_seconds, min_score)
+            service = Service(loaded, how, folder, limits, save_seconds, RowOptions(min_score, top))
             server = Server(service, model_name, token)
             with server.stopped_by_signals():
                 where = f"{url_of(listener)}, with {_streams(len(service.records))} from {states}"

@@ -41,9 +41,8 @@ from driftwise.core.state.storage import weights_by_digest
 from driftwise.core.state.streams import States
 from driftwise.core.step import Step
 from driftwise.errors import DriftwiseError, DriftwiseWarning
-from driftwise.tasks import MultiLabel, SingleLabel, Task, nested
-from driftwise.tasks.detection import ScoreReader
-from driftwise.tasks.recognition import Expectation
+from driftwise.tasks import Detection, MultiLabel, SingleLabel, Task, nested
+from driftwise.tasks.recognition import Expectation, Scores
 from driftwise.tasks.zero_shot import PROMPT, Classes, ZeroShotClassifier, tokenize
 
 Augmentation = Callable[[Tensor], Tensor]
@@ -141,7 +140,7 @@ class Adapter(nn.Module):
         features: str | None = None,
         multilabel: bool = False,
         task: str | None = None,
-        scores: ScoreReader | None = None,
+        scores: Scores = None,
         classes: Classes | None = None,
         tokenizer: Callable[..., Any] | None = None,
         prompt: str = PROMPT,
@@ -191,7 +190,8 @@ class Adapter(nn.Module):
             "features": features,
             "multilabel": expected.kind is MultiLabel,
             "task": task,
-            "scores": scores is not None,
+            "scores": expected.scores is not None,
+            "scores_at": expected.choice,
             "classes": tokens,
             "monitor": monitor or guard,
             "guard": guard,
@@ -259,6 +259,15 @@ class Adapter(nn.Module):
             return Feeder(*parts, self.try_input_size, self._begin_together, self._watched_step, self._reject)(
                 batch, stream
             )
+
+    def teach(self, images: Tensor | Sequence[Tensor], labels: Any, stream: str | Sequence[str] | None = None) -> None:
+        """Learn from images of the stream and their class numbers, at any time. It trains no weight of the model.
+
+        Only `auto` can be taught, and only around a single-label classifier. Input that is refused changes nothing.
+        """
+        raise DriftwiseError(
+            f"{self.name} cannot be taught. Use auto, which takes labels for a single-label classifier."
+        )
 
     def augment(self, x: Tensor, default: Callable[..., Tensor] = cotta_views, **options: Any) -> Tensor:
         """`x` augmented as [0,1] images: by the user's function, or else by `default(images, random, **options)`."""
@@ -347,17 +356,23 @@ class Adapter(nn.Module):
         self.stream_states.convert(fn)
         self._recent.convert(fn)
         self.executor.forget()
-        device, dtype = self.intake.mean.device, self.intake.mean.dtype
-        reduced = self._fast and dtype == torch.float32 and has_bfloat16(device)
-        self._running.autocast = (
-            self.model_dtype if self.model_dtype in HALF_PRECISION else torch.bfloat16 if reduced else None
+        self._choose_precision()
+        self._running.channels_last = self._fast or (
+            self.intake.mean.device.type == "cpu" and self.prefers_channels_last()
         )
-        self._running.channels_last = self._fast or (device.type == "cpu" and self.prefers_channels_last())
         self._checked_sizes.clear()
         for part in self.modules():
             if isinstance(part, Network):
                 part.running = self._running
         return self
+
+    def _choose_precision(self) -> None:
+        like = self.intake.mean
+        # In bfloat16, a box's corner would be off by several pixels.
+        reduced = self._fast and like.dtype == torch.float32 and not isinstance(self.task, Detection)
+        self._running.autocast = torch.bfloat16 if reduced and has_bfloat16(like.device) else None
+        if self.model_dtype in HALF_PRECISION:
+            self._running.autocast = self.model_dtype
 
     # What a method that audits itself replaces.
 
@@ -478,6 +493,7 @@ class Adapter(nn.Module):
         self._require_task(type(self.task))
         self._note_size(x)
         if self.shapes is None:
+            self._choose_precision()
             if self.task.carries_more:
                 self.executor.give_up("the model's output holds more than its class scores")
             if self.predictor.patched_layers and not self.predictor.layers_in_use:

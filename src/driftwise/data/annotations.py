@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,6 +42,10 @@ class Legend:
     """False if the files name their classes, and the numbers are the reader's."""
     white_is_one: bool = False
     """Whether the masks look black and white, so that 255 is the second of two classes."""
+    from_one: bool = False
+    """Whether the masks number the model's classes from 1, and mark unlabelled pixels with 0."""
+    lists_objects: bool = True
+    """False for mask files, whose numbers include the background's."""
     outputs: Mapping[int, int] | None = None
     """The model's output for each number, once there is a model."""
     model_classes: str = ""
@@ -62,10 +66,12 @@ class Legend:
                 )
             if name is None and self.names:
                 raise DriftwiseError(
-                    f"{file} has the class {number}, and the data's class names end at {max(self.names)}. Name it, or "
+                    f"{file} has the class {number}, and the data's class names lack it. Name it, or "
                     f"pass --ignore {number} if it marks unlabelled pixels."
                 )
             remedy = "Give the model's class names with --classes" if name else "Name the masks' with --mask-classes"
+            if not (name or self.from_one or self.lists_objects) and number - 1 in outputs:
+                remedy = f"If they are numbered from 1, pass --reduce-labels. {remedy}"
             typed = shlex.quote(name) if name and name.isprintable() and "," not in name else number
             raise DriftwiseError(
                 f"{file} has the class {number if name is None else repr(name)}, which the model lacks: its classes "
@@ -93,7 +99,18 @@ class Legend:
                 f"The data names its classes ({listing(self.names.values(), 8)}), and the model does not. Give the "
                 "model's class names, in the order of its outputs, with --classes."
             )
-        elif not masks and len(self.names) == count:
+        elif self.from_one:
+            outputs = {number + 1: number for number in range(count)}
+        elif (
+            self.lists_objects
+            and len(self.names) == count - 1
+            and name_key(self.names.get(0, "background")) != "background"
+        ):
+            raise DriftwiseError(
+                f"The data has {len(self.names)} classes, numbered from 0, and the model has {count} without names, of "
+                "which one may be the background. Name them all, in the order of its outputs, with --classes."
+            )
+        elif len(self.names) == count and (not masks or (min(self.names) > 0 and not self.lists_objects)):
             outputs = {number: output for output, number in enumerate(self.names)}
             note = "The model names no classes, so they are taken to be the categories in the order of their ids."
         else:
@@ -107,9 +124,9 @@ class Legend:
                 note = "The masks are black and white, so 255 is read as class 1."
             elif USUALLY_IGNORED not in self.names:
                 outputs.setdefault(USUALLY_IGNORED, IGNORED)
-        outputs |= dict.fromkeys(self.ignored(), IGNORED)
+        outputs |= dict.fromkeys(self.ignored() | ({0} if self.from_one else set()), IGNORED)
         described = listing(names, 12) if names else f"0 to {count - 1}"
-        return Legend(self.names, self.ignore, self.numbered, self.white_is_one, outputs, described), note
+        return replace(self, outputs=outputs, model_classes=described), note
 
 
 def _output(name: str, model_names: Sequence[str]) -> int | None:
@@ -129,6 +146,10 @@ class Annotation:
     def read(self, size: tuple[int, int]) -> Any:
         """For an image of this height and width: an array of labels for each pixel, or `Objects`."""
         raise NotImplementedError
+
+    def unscored(self, truth: Any) -> tuple[int, int]:
+        """In what `read` gave: how many pixels or boxes are not scored, and how many there are."""
+        return int((truth == IGNORED).sum()), truth.size
 
     def fingerprint(self) -> bytes:
         """Changes with the content."""
@@ -166,6 +187,9 @@ class ListedObjects(Annotation):
         labels = self.labels()
         rows = self.rows[labels != IGNORED]
         return Objects(rows[:, :4], labels[labels != IGNORED], rows[:, 5] > 0, rows[:, 6] > 0)
+
+    def unscored(self, truth: Objects) -> tuple[int, int]:
+        return len(self.rows) - int((~truth.crowd & ~truth.difficult).sum()), len(self.rows)
 
     def fingerprint(self) -> bytes:
         return self.rows.tobytes()

@@ -15,6 +15,8 @@ from driftwise.errors import DriftwiseError
 
 _HEADINGS = ("name", "names", "class name", "class names", "class", "classes", "label", "labels", "category")
 _REMEDY = "Write one name a line, in the order of the model's outputs."
+_NUMBERS = ("id", "index", "number", "value", "pixel value", "class id", "label id", "category id")
+_VOID = ("void", "ignore", "ignored", "unlabeled", "unlabelled", "unknown", "border")
 _TABLE_SUFFIXES = (".csv", ".tsv")
 
 
@@ -34,8 +36,19 @@ def read_class_names(given: str | os.PathLike[str] | Sequence[str]) -> tuple[str
     """
     if not isinstance(given, str | os.PathLike):
         return tuple(given)
+    names = read_class_table(given)
+    if list(names) not in (list(range(len(names))), list(range(1, len(names) + 1))):
+        raise DriftwiseError(
+            f"{given} must number its {len(names)} classes from 0 or 1, without a gap, and has "
+            f"{listing(map(str, names), 6)}. Or else: {_REMEDY}"
+        )
+    return tuple(names.values())
+
+
+def read_class_table(given: str | os.PathLike[str]) -> dict[int, str]:
+    """The same, by their numbers in the file, or else from 0. A row such as "255,void" is left out."""
     if (file := class_file(os.fspath(given))) is None:
-        return tuple(map(tidy, split_names(str(given))))
+        return dict(enumerate(map(tidy, split_names(str(given)))))
     path, column = file
     text = read_text(path)
     if path.suffix.lower() in (".yaml", ".yml", ".xml", ".pbtxt"):
@@ -44,13 +57,15 @@ def read_class_names(given: str | os.PathLike[str] | Sequence[str]) -> tuple[str
         names = _json_names(text, path) if path.suffix.lower() == ".json" else _listed_names(text, path, column)
     except (json.JSONDecodeError, RecursionError) as error:
         raise DriftwiseError(f"Cannot read the class names in {path}: {error}. {_REMEDY}") from error
-    if not names or not all(map(tidy, names)):
+    if not names or not all(map(tidy, names.values())):
         raise DriftwiseError(f"{path} holds {'an empty class name' if names else 'no class names'}. {_REMEDY}")
     # ImageNet's synset_words.txt: the id and the words after it are all names of the class.
-    return tuple(re.sub(r"^(n\d{8}) ", r"\1, ", tidy(name)) for name in names)
+    if len(names) < 256 and name_key(names.get(255, "")) in _VOID:
+        del names[255]
+    return {number: re.sub(r"^(n\d{8}) ", r"\1, ", tidy(name)) for number, name in names.items()}
 
 
-def _json_names(text: str, path: Path) -> list[str]:
+def _json_names(text: str, path: Path) -> dict[int, str]:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(dict(pairs)) < len(pairs):
             raise DriftwiseError(f"{path} has a key twice. Give each class one entry.")
@@ -62,14 +77,16 @@ def _json_names(text: str, path: Path) -> list[str]:
     elif isinstance(names, dict) and all(map(is_number, names)):
         pairs = [(int(n), ", ".join(map(str, name)) if isinstance(name, list) else name) for n, name in names.items()]
         names = _in_order(pairs, path)
-    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+    elif isinstance(names, list):
+        names = dict(enumerate(names))
+    if not isinstance(names, dict) or not all(isinstance(n, int) and isinstance(names[n], str) for n in names):
         raise DriftwiseError(
             f'{path} should hold ["cat", "dog"], {{"0": "cat", "1": "dog"}} or {{"cat": 0, "dog": 1}}.'
         )
     return names
 
 
-def _listed_names(text: str, path: Path, column: str | None) -> list[str]:
+def _listed_names(text: str, path: Path, column: str | None) -> dict[int, str]:
     """A table of several columns is read by its headings. Without those, a line holds a name and at most a number."""
     lines = ["" if re.match(r"```|sep=|#(?![,;\t])", line) else line for line in text.split("\n")]
     is_table = column or path.suffix.lower() in _TABLE_SUFFIXES
@@ -80,10 +97,10 @@ def _listed_names(text: str, path: Path, column: str | None) -> list[str]:
         raise _which_column(path, listing(filled[:1]))
     tables = [[split_line(line, each) for line in filled] for each in SEPARATORS]
     if len(filled) == 1:
-        return max((table[0] for table in tables), key=len)
+        return dict(enumerate(max((table[0] for table in tables), key=len)))
     for table, at in product([*tables, [re.split(r":? +|:", line, maxsplit=1) for line in filled]], (0, 1)):
         pairs = [(n, row[1 - at]) for row in table if len(row) == 2 and (n := whole_number(row[at])) is not None]
-        if pairs and len(pairs) == len(table) and min(pairs)[0] <= 1:
+        if pairs and len(pairs) == len(table) and (min(pairs)[0] <= 1 or at == 0):
             return _in_order(pairs, path)
     if any(re.match(r"0[,;\t|: ]|.*[,;\t|]0$", line) for line in filled) or (
         is_table and any(len(row) > 1 or row == ["id"] for table in tables for row in table)
@@ -91,7 +108,7 @@ def _listed_names(text: str, path: Path, column: str | None) -> list[str]:
         raise _which_column(path, filled[0])
     # Commas within a line join the names of one class, as in "tench, Tinca tinca".
     names = [row[0] if len(row) == 1 else line for row, line in zip(tables[0], filled, strict=True)]
-    return names[1:] if names and name_key(names[0]) in _HEADINGS else names
+    return dict(enumerate(names[1:] if names and name_key(names[0]) in _HEADINGS else names))
 
 
 def _is_header(column: str | None, keys: list[str]) -> bool:
@@ -103,12 +120,15 @@ def _is_header(column: str | None, keys: list[str]) -> bool:
     )
 
 
-def _under_heading(table: list[tuple[range, list[str]]], column: str | None, path: Path) -> list[str]:
+def _under_heading(table: list[tuple[range, list[str]]], column: str | None, path: Path) -> dict[int, str]:
     """The names, in the order of the column that numbers them, or else as listed."""
     (_, header), *rows = table
     at = find_column(header, [name_key(column)] if column else _HEADINGS, path) or 0
-    columns = [[whole_number(cells[other]) for _, cells in rows] for other in range(len(header)) if other != at]
-    order, *others = [numbers for numbers in columns if 0 in numbers or 1 in numbers] or [list(range(len(rows)))]
+    columns = [
+        (name_key(key), [whole_number(cells[k]) for _, cells in rows]) for k, key in enumerate(header) if k != at
+    ]
+    numbering = [own for key, own in columns if {0, 1} & {*own} or (key in _NUMBERS and None not in own)]
+    order, *others = numbering or [list(range(len(rows)))]
     for (lines, cells), number in zip(rows, order, strict=True):
         if number is None or not cells[at] or "\n" in cells[at]:
             raise DriftwiseError(f"{path}, line {lines[0]}, has an empty or broken class name or number. Mend it.")
@@ -126,10 +146,7 @@ def _which_column(path: Path, first: str) -> DriftwiseError:
     )
 
 
-def _in_order(pairs: list[tuple[int, str]], path: Path) -> list[str]:
-    pairs = sorted(pairs, key=lambda pair: pair[0])
-    if [number for number, _ in pairs] != list(range(len(pairs))):
-        raise DriftwiseError(
-            f"{path} must number its {len(pairs)} classes 0 to {len(pairs) - 1}, each number once. Or else: {_REMEDY}"
-        )
-    return [name for _, name in pairs]
+def _in_order(pairs: list[tuple[int, str]], path: Path) -> dict[int, str]:
+    if len(dict(pairs)) < len(pairs):
+        raise DriftwiseError(f"{path} must number its {len(pairs)} classes with each number once. Or else: {_REMEDY}")
+    return dict(sorted(pairs, key=lambda pair: pair[0]))

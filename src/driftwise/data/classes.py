@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
 
-from driftwise.data.text import is_number, listing, name_key
+from driftwise.data.text import is_number, listing, name_key, tidy, whole_number
 from driftwise.errors import DriftwiseError
 
 _REMEDY = "Give the model's class names, in the order of its outputs, with --classes."
@@ -61,6 +61,25 @@ def match_classes(
     order = listing((f"{index} {name}" for index, name in enumerate(names)), 8)
     note = f"The model names no classes, so they are matched by position: {order}. Give --classes if that is wrong."
     return {name: index for index, name in enumerate(names)}, note
+
+
+def class_number(label: str, classes: Sequence[str]) -> int:
+    """For a label that a person typed. A number is a class's position only if its name could mean several classes."""
+    whole = whole_number(label)
+    # A spreadsheet keeps or drops the apostrophe that marks a cell as text.
+    spellings = {label, label.removeprefix("'")} | ({str(whole)} if whole is not None else set())
+    for key in (tidy, name_key, lambda name: name_key(name.split(",")[0]) if "," not in label else name):
+        if matches := [number for number, name in enumerate(classes) if key(name) in set(map(key, spellings))]:
+            if len(matches) > 1:
+                raise DriftwiseError(
+                    f"{label!r} could be the model's class {' or '.join(map(str, matches))}. Write the whole name, or "
+                    "that number."
+                )
+            return matches[0]
+    keys = [name_key(name) for name in classes]
+    if whole is not None and whole < len(keys) and keys.count(keys[whole]) > 1 and not any(map(is_number, classes)):
+        return whole
+    raise DriftwiseError(f"The model has no class called {label[:80]!r}. Write one of {listing(classes, 12)}.")
 
 
 def _by_name(names: Sequence[str], model_names: Sequence[str] | None, count: int) -> dict[str, list[int]]:

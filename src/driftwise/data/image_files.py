@@ -2,6 +2,8 @@
 
 import io
 import os
+import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -9,7 +11,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from driftwise.data.images import MAX_PIXELS, Picture, by_band, check_size, from_values, to_rgb
-from driftwise.errors import DriftwiseError
+from driftwise.errors import DriftwiseError, DriftwiseWarning
 
 IMAGE_SUFFIXES = frozenset(
     {".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
@@ -73,6 +75,21 @@ def loaded(image: Image.Image) -> tuple[Image.Image, int]:
 
 def turned(picture: Picture, orientation: int) -> Picture:
     return by_band(picture, lambda band: band.transpose(_UPRIGHT[orientation])) if orientation in _UPRIGHT else picture
+
+
+def orientation_of(path: Path) -> int:
+    with suppress(OSError), Image.open(path, formats=_FORMATS) as image:
+        return image.getexif().get(ExifTags.Base.Orientation, 1)
+    return 1
+
+
+def note_unclear_turn() -> None:
+    warnings.warn(
+        "Some images have an EXIF turn that their size does not show. Their masks or boxes are taken to be drawn on "
+        "the upright picture. If they were drawn on the pixels as stored, remove the images' orientation tag.",
+        DriftwiseWarning,
+        stacklevel=1,
+    )
 
 
 def stored_size(content: bytes) -> tuple[int, int]:

@@ -31,10 +31,11 @@ _APPLIES_TO = {
     "subset": "ImageNet-C",
     "masks": "a segmenter's data",
     "mask_classes": "a segmenter's data",
+    "reduce_labels": "a segmenter's data",
     "ignore": "masks and boxes, for a segmenter or a detector",
 }
 _DENSE_READERS: dict[str, tuple[Callable[..., Data], tuple[str, ...]]] = {
-    "segmentation": (read_masks, ("masks", "mask_classes", "ignore", "domain_field")),
+    "segmentation": (read_masks, ("masks", "mask_classes", "ignore", "domain_field", "reduce_labels")),
     "detection": (read_boxes, ("ignore", "domain_field")),
 }
 
@@ -52,6 +53,7 @@ def read(
     masks: str | os.PathLike[str] | None = None,
     mask_classes: str | None = None,
     ignore: str | int | Sequence[str | int] | None = None,
+    reduce_labels: bool = False,
 ) -> Data:
     """Read labelled images. No image is decoded yet.
 
@@ -68,6 +70,7 @@ def read(
         masks: The folder of masks, if it is not beside that of the images under a usual name.
         mask_classes: The names of the masks' numbers, if those are not the model's: "sky,road", or a file.
         ignore: The classes of masks or boxes that are not scored, by number or name. In masks, 255 is not.
+        reduce_labels: The masks number the model's classes from 1, and 0 is not scored.
     """
     reader, takes = _dense_reader(data, task) if task in _DENSE_READERS else _reader(data, columns)
     unscored = (
@@ -81,7 +84,7 @@ def read(
         "subset": subset or None,
         "columns": columns or None,
     }
-    given |= {"masks": masks, "mask_classes": mask_classes, "ignore": unscored}
+    given |= {"masks": masks, "mask_classes": mask_classes, "ignore": unscored, "reduce_labels": reduce_labels or None}
     options = {name: value for name, value in given.items() if value is not None}
     if unfit := next((name for name in options if name not in takes), None):
         raise UnfitOption(f"The option {unfit} applies to {_APPLIES_TO[unfit]}, not to this data. Leave it out.")

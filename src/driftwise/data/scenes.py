@@ -12,8 +12,15 @@ from driftwise.data.corruptions import in_usual_order
 from driftwise.data.image_files import IMAGE_SUFFIXES
 from driftwise.data.readers.coco import is_coco_file
 from driftwise.data.readers.coco_scenes import read_scenes
-from driftwise.data.readers.common import entries, existing, file_domain, find_images, group_rows, suffix
-from driftwise.data.readers.layouts import IMAGE_FOLDERS, MASK_FOLDERS, paired, parts_with_images, subfolder
+from driftwise.data.readers.common import entries, existing, file_domain, find_images, group_rows, suffix, walk
+from driftwise.data.readers.layouts import (
+    IMAGE_FOLDERS,
+    MASK_FOLDERS,
+    is_named_as_mask,
+    paired,
+    parts_with_images,
+    subfolder,
+)
 from driftwise.data.readers.mask_folders import with_masks
 from driftwise.data.readers.voc import with_voc_boxes
 from driftwise.data.readers.yolo import YAML_SUFFIXES, DataYaml, description_near, label_files, with_yolo_boxes
@@ -60,6 +67,7 @@ def read_masks(
     mask_classes: str | None = None,
     ignore: tuple[str, ...] = (),
     domain_field: str | None = None,
+    reduce_labels: bool = False,
 ) -> Data:
     given = None if masks is None else existing(masks)
     images = _images(path, domain_field, _FOR_A_SEGMENTER, given)
@@ -67,10 +75,10 @@ def read_masks(
     # COCO's own layout has its .json files in a folder called annotations.
     if (file := _coco_file(path)) and not given and (None in folders or file.resolve().parent in _real(folders)):
         return read_scenes(file, "regions", ignore, domain_field)[0]
-    if None in folders:
+    if None in folders and not any(is_named_as_mask(name) for name in walk(images.root)):
         raise DriftwiseError(f"There are no masks for the images in {path}. Give {_FOR_A_SEGMENTER}.")
     files = images.partners(given, MASK_FOLDERS, tuple(IMAGE_SUFFIXES), "mask")
-    return with_masks(images.data, images.root, files, mask_classes, ignore)
+    return with_masks(images.data, images.root, files, mask_classes, ignore, reduce_labels)
 
 
 def read_boxes(path: Path, ignore: tuple[str, ...] = (), domain_field: str | None = None) -> Data:
@@ -132,9 +140,11 @@ def _images(path: Path, domain_field: str | None, forms: str, masks: Path | None
     for part in parts_with_images(path) or [path]:
         home = subfolder(part, IMAGE_FOLDERS) or part
         names, note = find_images(home, beside=(".xml", ".txt"))
-        if masks is not None and masks.resolve() == home.resolve():
-            raise DriftwiseError(f"{masks} holds the images too. Keep the masks in a folder of their own.")
-        names = [name for name in names if not _is_mask(home, name, masks)]
+        is_shared = masks is not None and masks.resolve() == home.resolve()
+        if is_shared and not any(map(is_named_as_mask, names)):
+            raise DriftwiseError(f"{masks} holds the images too. Name each mask NAME_mask.png, or keep them apart.")
+        stems = {name.rpartition(".")[0] for name in names}
+        names = [name for name in names if not _is_mask(home, name, None if is_shared else masks, stems)]
         if not names:
             raise DriftwiseError(f"{home} holds masks and no images. Give {forms}.")
         above = [] if part == path else [part.name]
@@ -148,7 +158,9 @@ def _images(path: Path, domain_field: str | None, forms: str, masks: Path | None
     return _Images(Data(tuple(sorted(domains, key=lambda each: order.index(each.name)))).noting(*notes), path, homes)
 
 
-def _is_mask(home: Path, name: str, masks: Path | None) -> bool:
+def _is_mask(home: Path, name: str, masks: Path | None, stems: set[str]) -> bool:
+    if is_named_as_mask(name) and name.rpartition("_")[0] in stems:
+        return True
     in_given = masks is not None and (home / name).resolve().is_relative_to(masks.resolve())
     return in_given or any(name_key(folder) in MASK_FOLDERS for folder in name.split("/")[:-1])
 

@@ -23,6 +23,7 @@ from driftwise.deploy.state_files import load_adapter
 from driftwise.errors import DriftwiseError, DriftwiseWarning
 from driftwise.methods import Auto, resolve
 from driftwise.models import Classifier
+from driftwise.tasks.score_choice import CHOICE_ATTRIBUTE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +98,7 @@ def check_flags(adapter: Adapter, model: Classifier, how: Adaptation, state: Pat
             how.features not in (None, options["features"])
         ),
         "another --overlay, or none": how.overlay and not _has_overlay(adapter, _read_overlay(model, how.overlay)),
+        "another --scores": str(getattr(model.module, CHOICE_ATTRIBUTE, "")) not in ("", str(options["scores_at"])),
         "no --source": how.source and not adapter.has_source,
     }
     if conflicts := conflicts + [start for start, differs in contradicted.items() if differs]:
@@ -112,6 +114,7 @@ def check_flags(adapter: Adapter, model: Classifier, how: Adaptation, state: Pat
     content = _source_digest(source, adapter)
     if "content" not in began and is_same_path:
         arguments: dict[str, Any] = {**options, **first, "source": source, "scores": None}
+        del arguments["scores_at"]
         again = type(adapter)(model.module, **arguments)
         began["content"] = None if again.state_files.differs_in_source(adapter.state_files) else content
     if began.get("content") != content:

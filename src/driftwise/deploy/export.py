@@ -20,6 +20,7 @@ from driftwise.errors import DriftwiseError, require
 from driftwise.models.classifier import Classifier
 from driftwise.tasks.detection import has_queries, lists_boxes, query_boxes
 from driftwise.tasks.outputs import logits_of, main_tensor
+from driftwise.tasks.recognition import Expectation
 
 ONNX_TOLERANCE = 1e-4
 
@@ -61,10 +62,8 @@ def export_model(model: Classifier, adapter: Adapter | None, path: Path, trial: 
 
 
 def preprocessing_note(model: Classifier, size: tuple[int, int]) -> str:
-    return (
-        f"Preprocessing is not in the graph. It takes (images, {model.preprocessing.channels}, {size[0]}, {size[1]}): "
-        f"images in [0, 1], less {model.preprocessing.mean}, divided by {model.preprocessing.std}."
-    )
+    shape = f"(images, {model.preprocessing.channels}, {size[0]}, {size[1]})"
+    return f"Preprocessing is not in the graph. It takes {shape}: {model.preprocessing.summary()}"
 
 
 def trial_images(model: Classifier, size: tuple[int, int], count: int) -> Tensor:
@@ -99,24 +98,24 @@ def writing_onnx(remedy: str) -> Iterator[None]:
             logger.setLevel(level)
 
 
-def file_outputs(output: Any, task: str) -> dict[str, Tensor]:
+def file_outputs(output: Any, task: str, place: int | None) -> dict[str, Tensor]:
     """The tensors that an ONNX file of a torch model gives."""
     if lists_boxes(output):
         raise DriftwiseError("A detector that returns lists cannot be written as ONNX. Export it as .safetensors.")
     if has_queries(output):
         return {"logits": main_tensor(output), "pred_boxes": query_boxes(output)}
-    if task == "detection":
-        return {"output0": main_tensor(output)}
-    return {"logits": main_tensor(output) if task == "segmentation" else logits_of(output)}
+    scores = main_tensor(output, place) if task in ("detection", "segmentation") else logits_of(output, place)
+    return {"output0" if task == "detection" else "logits": scores}
 
 
 class _Outputs(nn.Module):
     def __init__(self, model: nn.Module, task: str) -> None:
         super().__init__()
         self.model, self.task = model, task
+        self.place: int | None = None
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        return tuple(file_outputs(self.model(images), self.task).values())
+        return tuple(file_outputs(self.model(images), self.task, self.place).values())
 
 
 def _write_onnx(model: Classifier, size: tuple[int, int], path: Path, origin: dict[str, Any]) -> float:
@@ -125,7 +124,9 @@ def _write_onnx(model: Classifier, size: tuple[int, int], path: Path, origin: di
     images = model.preprocessing.normalize(trial_images(model, size, 5))
     traced, tried = images[:2], images[2:]
     with torch.no_grad():
-        ours = file_outputs(module.model(tried), model.task)
+        output = module.model(tried)
+        module.place = Expectation.of(module.model, None, False, None, False).task(module.model, tried, output).place
+        ours = file_outputs(output, model.task, module.place)
     with writing_onnx("Export it as .safetensors."):
         program = torch.onnx.export(
             module,

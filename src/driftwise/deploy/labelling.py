@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from driftwise.core import Adapter
 from driftwise.data.unlabelled import UnlabelledBatch
-from driftwise.deploy.rows import health_fields, plain
+from driftwise.deploy.rows import RowOptions, health_fields, plain
 from driftwise.errors import DriftwiseError, DriftwiseWarning, UnfitSize
 from driftwise.methods import Frozen
 from driftwise.models import Classifier
@@ -29,7 +29,7 @@ def try_model(model: Classifier, batch: UnlabelledBatch, adapter: Adapter) -> No
                 raise DriftwiseError(f"{cause}). Give the --size and --channels that it was trained on.") from error
 
 
-def label(adapter: Adapter, model: Classifier, batch: UnlabelledBatch, min_score: float) -> list[dict[str, Any]]:
+def label(adapter: Adapter, model: Classifier, batch: UnlabelledBatch, form: RowOptions) -> list[dict[str, Any]]:
     images, placements = readable(model, batch), batch.placements
     try:
         answer = adapter(images) if len(images) else None
@@ -44,7 +44,7 @@ def label(adapter: Adapter, model: Classifier, batch: UnlabelledBatch, min_score
     answers = (adapter.task.take(answer, [row], len(images)) for row in range(len(images)))
     health, rows = health_fields(adapter), []
     for item, seconds, failure, placement in zip(batch.items, batch.seconds, batch.errors, placements, strict=True):
-        found = placement and adapter.task.located_row(next(answers), model.classes, placement, min_score)
+        found = placement and form.row(adapter.task, next(answers), model.classes, placement)
         if not (found or failure):
             failure = "The model's output is not finite. Lower the learning rate, or turn on --guard."
         rows.append(plain({"item": item, "seconds": seconds, "error": failure, **health, **(found or {})}))

@@ -19,14 +19,15 @@ from driftwise.data.stream import check_batch_size
 from driftwise.deploy.adaptation import Adaptation, afresh_if_changed, create, resume
 from driftwise.deploy.label_file import LabelFile
 from driftwise.deploy.labelling import label, try_model
+from driftwise.deploy.lessons import teach_from
 from driftwise.deploy.mask_folder import MaskFolder
+from driftwise.deploy.rows import RowOptions
 from driftwise.deploy.state_files import save_adapter
 from driftwise.errors import DriftwiseError, DriftwiseWarning
 from driftwise.models import Classifier
 from driftwise.runs.execute import CHECKPOINT_SECONDS, CHECKPOINT_SPACING
 from driftwise.runs.samples import Progress
 from driftwise.tasks.detection import MIN_SCORE
-from driftwise.tasks.recognition import TASKS
 
 
 @dataclass
@@ -37,6 +38,7 @@ class Outcome:
     skipped: int
     labelled: int = 0
     failed: int = 0
+    taught: int = 0
 
 
 def predict(
@@ -48,18 +50,20 @@ def predict(
     state: Path | None = None,
     batch_size: int | None = None,
     min_score: float = MIN_SCORE,
+    top: int = 0,
+    teach: str | None = None,
     overwrite: bool = False,
     progress: Progress | None = None,
 ) -> Outcome:
     """Write a row to `out` for each image. With `state`, go on from the last call's adapter, and from its rows."""
     check_batch_size(batch_size := (1 if model.dense else 10) if batch_size is None else batch_size)
     with opened_state(model, how, state, out, images.path) as resumed:
-        columns = TASKS[model.task].columns
+        columns = (form := RowOptions(min_score, top)).columns(model.task)
         file = _label_file(LabelFile(out, replace=overwrite, more_columns=columns), images, resumed, overwrite)
         masks = MaskFolder(out, images.path, overwrite or out.exists()) if "mask" in columns else None
         adapter = create(model, how) if resumed is None else resumed
         remaining, start = copy.copy(images), file.marked_rows
-        outcome = Outcome(adapter, skipped=start)
+        outcome = Outcome(adapter, skipped=start, taught=teach_from(teach, adapter, model, how.columns) if teach else 0)
         if images.items is not None:
             remaining.items, start = file.unlearnt(images.items), 0
             outcome.skipped = len(images.items) - len(remaining.items)
@@ -90,7 +94,7 @@ def predict(
                         keep_old_state(state)
                     due = time.monotonic() if behind else checkpoint()
                     file.start(remaining.items or ())
-                rows = file.unwritten(label(adapter, model, batch, min_score))
+                rows = file.unwritten(label(adapter, model, batch, form))
                 write_rows(rows, file, masks, outcome)
                 outcome.skipped += len(batch.items) - len(rows)
                 # A mark covers the whole file, so it waits until the adapter has caught up with the rows.
@@ -98,7 +102,7 @@ def predict(
                     due = checkpoint()
                 if progress:
                     progress("Labelling", done := done + len(batch.items), len(remaining.items or ()))
-        if due is not None:
+        if due is not None or (outcome.taught and resumed is not None and not behind):
             checkpoint()
     return outcome
 

@@ -19,6 +19,7 @@ from driftwise.errors import DriftwiseError, DriftwiseWarning, require
 from driftwise.models.blueprint import Blueprint, cause_of, fetching
 from driftwise.models.zoos import from_timm, timm_preprocessing
 
+REDUCES_LABELS = "do_reduce_labels"
 _REMEDY = "or give a folder written by save_pretrained"
 # ConvNeXt's processor, which the ResNets use too, stops cropping at this size.
 _SQUASHED_FROM = 384
@@ -43,9 +44,9 @@ def from_transformers(name: str) -> Blueprint:
     with fetching(f"hf:{name}", _REMEDY):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     maker = _maker(name, config)
-    preprocessing, fault = None, None
+    preprocessing, fault, of_masks = None, None, {}
     try:
-        preprocessing = _read_preprocessing(name, config)
+        preprocessing, of_masks = _read_preprocessing(name, config)
     except Exception as error:  # Each processor has errors of its own for settings that it cannot use.
         fault = f"The image processor of hf:{name} (preprocessor_config.json) cannot be used: {cause_of(error)[:200]}"
 
@@ -78,7 +79,7 @@ def from_transformers(name: str) -> Blueprint:
         preprocessing,
         names if names and names[0] != "LABEL_0" else None,
         translate=_current_keys,
-        config=json.loads(config.to_json_string()),
+        config=json.loads(config.to_json_string()) | of_masks,
         preprocessing_fault=fault,
     )
 
@@ -94,7 +95,9 @@ def _maker(name: str, config: Any) -> Any:
             "or object detection."
         )
     saved = [head for head, kind in classes.items() if getattr(kind, "__name__", "") in (config.architectures or ())]
-    return getattr(transformers, f"AutoModelFor{next(iter(saved or classes))}")
+    # A model with a text encoder can also be given a classifier's head, which would be random.
+    zero_shot = [head for head in classes if head.startswith("ZeroShot")]
+    return getattr(transformers, f"AutoModelFor{next(iter(saved or zero_shot or classes))}")
 
 
 @contextmanager
@@ -109,18 +112,19 @@ def _quiet() -> Iterator[None]:
         logging.set_verbosity(verbosity)
 
 
-def _read_preprocessing(name: str, config: Any) -> Preprocessing | None:
-    """None if the model was saved without its processor."""
+def _read_preprocessing(name: str, config: Any) -> tuple[Preprocessing | None, dict[str, bool]]:
+    """None if the model was saved without its processor. And what that says of masks."""
     transformers = require("transformers", "hf")
     if config.model_type == "timm_wrapper" and getattr(config, "pretrained_cfg", None):
-        return timm_preprocessing(config.pretrained_cfg)
+        return timm_preprocessing(config.pretrained_cfg), {}
     try:
-        return _preprocessing(transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False))
+        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        return _preprocessing(processor), {REDUCES_LABELS: True} if getattr(processor, REDUCES_LABELS, False) else {}
     except OSError:  # Raised for a missing file and a damaged one alike.
         files = ("preprocessor_config.json", "processor_config.json")
         if any(transformers.utils.has_file(name, file) for file in files):
             raise
-        return None
+        return None, {}
 
 
 def _current_keys(tensors: State, module: Any) -> State:

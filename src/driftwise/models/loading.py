@@ -31,6 +31,7 @@ from driftwise.models.own_code import from_file
 from driftwise.models.zoos import from_timm, from_torchvision
 from driftwise.tasks import SingleLabel
 from driftwise.tasks.recognition import is_zero_shot
+from driftwise.tasks.score_choice import CHOICE_ATTRIBUTE
 from driftwise.tasks.yolo import Yolo
 from driftwise.tasks.zero_shot import PROMPT, ZeroShotClassifier, tokenize
 
@@ -44,6 +45,7 @@ def load_model(
     *,
     classes: Sequence[str] | None = None,
     preprocessing: Preprocessing | Mapping[str, Any] | None = None,
+    scores: int | str | None = None,
 ) -> Classifier:
     """Load a classifier, a segmenter or a detector, in eval mode.
 
@@ -53,8 +55,9 @@ def load_model(
             FILE:ENTRY picks one of several sets of weights in a checkpoint, as in "best.pt:state_dict".
         classes: The names of the classes, in place of those that the weights bring. A CLIP-style model needs them.
         preprocessing: Fields of `Preprocessing`, in place of those that the weights bring.
+        scores: The name or number of the output that holds the scores, if the model has several.
     """
-    return _named(_load(str(spec), weights, preprocessing, None, classes=classes), classes)
+    return _named(_load(str(spec), weights, preprocessing, None, classes=classes, scores=scores), classes)
 
 
 def model_to_train(
@@ -78,6 +81,7 @@ def _load(
     pretrained: bool = True,
     seed: int = 0,
     classes: Sequence[str] | None = None,
+    scores: int | str | None = None,
 ) -> Classifier:
     spec = spec.strip()
     self_describing = Path(spec).suffix.lower() == ".safetensors"
@@ -106,6 +110,8 @@ def _load(
             raise _no_head(f"{spec} with {path}")
         if is_zero_shot(module):
             module = _with_classes(module, classes, spec)
+        if scores is not None:
+            setattr(module, CHOICE_ATTRIBUTE, scores)
         # A model that is trained from random weights learns whatever input it gets.
         from_scratch = new_head is not None and checkpoint is None and not (blueprint.pretrained and pretrained)
         preprocessing = expected_input(module, blueprint, checkpoint, card, changes)

@@ -1,16 +1,13 @@
 """What an ONNX file says of its input and its classes."""
 
-import warnings
 from pathlib import Path
 from typing import Any
 
 from driftwise.core.model.onnx_file import OnnxModel
 from driftwise.data.preprocessing import Preprocessing
-from driftwise.data.text import listing
-from driftwise.errors import DriftwiseError, DriftwiseWarning
+from driftwise.errors import DriftwiseError
 from driftwise.models.blueprint import Blueprint
 from driftwise.models.classifier import read_card
-from driftwise.tasks.outputs import SCORE_NAMES
 
 _OTHER_YOLO_TASKS = {"segment": "masks", "pose": "key points", "obb": "rotated boxes"}
 
@@ -24,9 +21,6 @@ def from_onnx(spec: str) -> Blueprint:
     metadata = module.file.metadata
     if finds := _OTHER_YOLO_TASKS.get(metadata.get("task", "")):
         raise DriftwiseError(f"{spec} is a YOLO that finds {finds}, which are not read. Give one that finds boxes.")
-    if len(outputs := module.file.outputs) > 1 and not set(outputs) & set(SCORE_NAMES):
-        message = f"{spec} has the outputs {listing(outputs)}. The first that is not whole numbers is taken for the "
-        warnings.warn(message + "scores. To choose another, export it under the name logits.", DriftwiseWarning, 5)
     channels, *sides = module.image_shape
     size: Any = tuple(sides) if all(sides) else module.file.stated("imgsz")
     card = read_card(metadata, Path(spec))

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from driftwise.core.model.layers import is_batch_norm
 from driftwise.data.classes import imagenet_classes
 from driftwise.data.preprocessing import MAX_SIZE, Preprocessing
 from driftwise.errors import DriftwiseError, DriftwiseWarning
@@ -159,10 +160,16 @@ def _dense_blueprint(architecture: str, weights: Any) -> Blueprint:
         with fetching(f"torchvision:{architecture}"):
             return models.get_model(architecture, weights=weights)
 
+    def build(count: int | None) -> nn.Module:
+        module = models.get_model(architecture, weights_backbone=None, num_classes=count or len(classes), **options)
+        # torchvision does so too when it loads these weights, and a state dict does not record it.
+        if architecture.endswith("_resnet50_fpn") and weights.name == "COCO_V1" and not architecture.startswith("fcos"):
+            for layer in filter(is_batch_norm, module.modules()):
+                vars(layer)["eps"] = 0.0
+        return module
+
     return Blueprint(
-        lambda count: models.get_model(
-            architecture, weights_backbone=None, num_classes=count or len(classes), **options
-        ),
+        build,
         pretrained,
         preprocessing,
         classes,

@@ -40,14 +40,16 @@ def _examples(folder: Path, record: Record) -> list[dict[str, Any]]:
     shown = []
     for number, example in enumerate(record.assessment.examples[:_MOST_EXAMPLES], 1):
         paths = {side: folder / picture_name(number, side and f"-{side}") for side in ("", "frozen", "adapted")}
-        if pictures := {side: path.read_bytes() for side, path in paths.items() if path.is_file()}:
+        if example.differs and (
+            pictures := {side: path.read_bytes() for side, path in paths.items() if path.is_file()}
+        ):
             answers = [record.class_names[each] for each in (example.frozen, example.adapted) if each is not None]
             shown.append({"number": number, "item": example.item, "pictures": pictures, "answers": answers})
     return shown
 
 
 def _chart(result: Assessment) -> bytes:
-    parts, estimated = result.over_time, result.frozen_accuracy is not None
+    parts, estimated = result.over_time, result.over_time[0].frozen_accuracy is not None
     edges = np.cumsum([0, *(part.images for part in parts)])
     middles = (edges[:-1] + edges[1:]) / 2
     with charts.figure_of(1 + estimated, 4.6 if estimated else 2.8) as (figure, panels):

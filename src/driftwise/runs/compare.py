@@ -84,11 +84,12 @@ def compare(
     unfinished = not all(is_finished(out / "runs" / key) for key in setups)
     if unfinished and not overwrite:
         check_replaceable(out)
+    notes: list[str | None] = [*first.data.notes]
     if overwrite or unfinished:
         for setup in {setup.run.name: setup for setup in setups.values()}.values():
             setup.check()
-        try_images(first, progress or (lambda *_: None))
-    for note in first.data.notes:
+        notes.append(try_images(first, progress or (lambda *_: None)))
+    for note in filter(None, notes):
         warnings.warn(note, DriftwiseWarning, stacklevel=2)
     with locked(out):
         if overwrite:

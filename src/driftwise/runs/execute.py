@@ -66,6 +66,8 @@ def difference(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> str | No
     began_in = stored.get("directory", "")  # Earlier releases did not store it.
     for name in [*new, *old]:
         same = old.get(name) == new.get(name) or name == "device"
+        # A setting that came after the stored run is off unless it is given.
+        same = same or (name.startswith("settings.") and name not in old and not new[name])
         if not same and not (name in _PATHS and _same_files(old.get(name), new.get(name), began_in)):
             return _INPUT_NAMES.get(name, f"{name} was {old.get(name)!r} and is now {new.get(name)!r}")
     return None

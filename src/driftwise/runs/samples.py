@@ -25,8 +25,11 @@ _MOST_SAMPLED_DOMAINS = 40
 _SAMPLE_SIZE = (160, 160)
 
 
-def try_images(setup: Setup, progress: Progress) -> None:
-    """Decode each image once (past `MOST_TRIED`, an even sample), so that a bad file stops a run before it starts."""
+def try_images(setup: Setup, progress: Progress) -> str | None:
+    """Decode each image once (past `MOST_TRIED`, an even sample), so that a bad file stops a run before it starts.
+
+    For masks and boxes, returns a note of how much is not scored, in which a misreading shows.
+    """
     # Corrupted copies of a domain share its files.
     domains = {each.load: each for each in (*setup.data.domains, setup.data.source, setup.probe) if each is not None}
     share = min(1, MOST_TRIED / sum(map(len, domains.values())))
@@ -38,10 +41,17 @@ def try_images(setup: Setup, progress: Progress) -> None:
         for domain, count in counts.items()
         for rows in np.array_split(_spaced(domain, count), 1 + count // 32)
     ]
-    done = 0
+    totals = np.zeros(3, np.int64)
     with closing(in_background(partial(_decode, *chunk) for chunk in chunks)) as decoded:
-        for count in decoded:
-            progress("Checking images", done := done + count, sum(counts.values()))
+        for found in decoded:
+            totals += found
+            progress("Checking images", int(totals[0]), sum(counts.values()))
+    _, unscored, every = totals.tolist()
+    if not unscored:
+        return None
+    if setup.model.task == "detection":
+        return f"{unscored:,} of {every:,} boxes ({unscored / every:.1%}) go unscored: ignored, crowds or difficult."
+    return f"{unscored / every:.1%} of the masks' pixels go unscored: ignored classes, or 255."
 
 
 def write_samples(folder: Path, domains: Iterable[Domain], preprocessing: Preprocessing) -> list[dict[str, Any]]:
@@ -63,9 +73,11 @@ def _spaced(domain: Domain, count: int) -> np.ndarray:
     return np.linspace(0, len(domain) - 1, min(count, len(domain))).round().astype(int)
 
 
-def _decode(domain: Domain, rows: np.ndarray) -> int:
+def _decode(domain: Domain, rows: np.ndarray) -> np.ndarray:
+    """The number of images, of their pixels or boxes that are not scored, and of all."""
+    totals = np.array([len(rows), 0, 0])
     for row in rows.tolist():
         picture = domain.load(row)
         if domain.annotations is not None:
-            domain.annotations[row].read(size_of(picture))
-    return len(rows)
+            totals[1:] += domain.annotations[row].unscored(domain.annotations[row].read(size_of(picture)))
+    return totals

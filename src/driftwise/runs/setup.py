@@ -20,11 +20,12 @@ from driftwise.errors import DriftwiseError, require
 from driftwise.evaluation.protocols import Pass, passes
 from driftwise.methods import Frozen, resolve
 from driftwise.models import Classifier, load_model
+from driftwise.models.huggingface import REDUCES_LABELS
 from driftwise.runs.spec import DataSpec, ModelSpec, Run
 from driftwise.runs.spreadsheet import storable
 
 T = TypeVar("T")
-_READ_OPTIONS = ("domain_field", "severity", "subset", "columns", "masks", "mask_classes", "ignore")
+_READ_OPTIONS = ("domain_field", "severity", "subset", "columns", "masks", "mask_classes", "ignore", "reduce_labels")
 _GEOMETRY = ("size", "crop_fraction", "resize", "mode", "interpolation", "antialias")
 _MOST_CACHED = 8
 
@@ -125,7 +126,9 @@ class Loader:
     def model(self, spec: ModelSpec) -> Classifier:
         def load() -> Classifier:
             classes = read_class_names(spec.classes) if spec.classes else None
-            return load_model(spec.name, spec.weights, classes=classes, preprocessing=spec.preprocessing)
+            return load_model(
+                spec.name, spec.weights, classes=classes, preprocessing=spec.preprocessing, scores=spec.scores
+            )
 
         return self._cached(spec, load)
 
@@ -191,6 +194,11 @@ def _matched(data: Data, spec: DataSpec, model: Classifier) -> Data:
     if spec.source:
         data = replace(data, source=None, validation=None)
     data = data.for_model(model.classes, model.num_classes)
+    if (model.config or {}).get(REDUCES_LABELS) and not spec.options.keys() & {"reduce_labels", "mask_classes"}:
+        data = data.noting(
+            "The model's processor says do_reduce_labels, so its masks were numbered from 1, with 0 for unlabelled. "
+            "If yours are too, pass --reduce-labels: without it, every class is off by one."
+        )
     if spec.source:
         field = spec.options.get("domain_field") if spec.source_domains else None
         if model.dense:
@@ -202,7 +210,7 @@ def _matched(data: Data, spec: DataSpec, model: Classifier) -> Data:
 
 def _with_probe(data: Data, run: Run, model: Classifier) -> tuple[Data, Domain]:
     if run.data.probe:
-        shared = {name: run.data.options.get(name) for name in ("mask_classes", "ignore")}
+        shared = {name: run.data.options.get(name) for name in ("mask_classes", "ignore", "reduce_labels")}
         given = read_beside(run.data.probe, run.data.options.get("columns"), task=model.task, **shared)
         return data, given.for_model(data.classes, model.num_classes).joined()
     if data.validation is not None:

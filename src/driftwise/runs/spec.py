@@ -24,6 +24,7 @@ class ModelSpec:
     classes: tuple[str, ...] | str | None = None
     """The names, or the path of a file that lists them."""
     preprocessing: dict[str, Any] = field(default_factory=dict)
+    scores: int | str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,10 +23,10 @@ class SingleLabel(Task):
     name = "classification"
 
     def scores(self, output: Any) -> Tensor:
-        return logits_of(output)
+        return logits_of(output, self.place)
 
     def answer(self, logits: Tensor, output: Any = None) -> Any:
-        return with_scores(output, self.activated(logits))
+        return with_scores(output, self.activated(logits), self.place)
 
     def targets(self, labels: Tensor) -> Tensor:
         return _class_numbers(labels[:, 0] if labels.shape[1:] == (1,) else labels, 1)
@@ -59,14 +59,15 @@ class MultiLabel(Task):
     name = "multilabel"
 
     def scores(self, output: Any) -> Tensor:
-        return logits_of(output)
+        return logits_of(output, self.place)
 
     def logits(self, output: Any) -> Tensor:
         odds = self.model_logits(output)
         return torch.stack([-odds, odds], -1) / 2
 
     def answer(self, logits: Tensor, output: Any = None) -> Any:
-        return with_scores(output, self.activated(logits if logits.ndim == 2 else logits[..., 1] - logits[..., 0]))
+        odds = logits if logits.ndim == 2 else logits[..., 1] - logits[..., 0]
+        return with_scores(output, self.activated(odds), self.place)
 
     def targets(self, labels: Tensor) -> Tensor:
         return _class_numbers(labels, 2)

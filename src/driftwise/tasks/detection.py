@@ -53,7 +53,10 @@ class Detection(Task):
         logits = main_tensor(output)
         counts = (getattr(getattr(part, "config", None), "num_labels", None) for part in model.modules())
         if (classes := next(filter(None, counts), None)) is not None:
-            return Queries(has_no_object=logits.shape[-1] > classes)
+            keeps_all = any(type(part).__name__.startswith(("RTDetr", "DFine")) for part in model.modules())
+            return Queries(
+                has_no_object=logits.shape[-1] > classes, kept=logits.shape[1] if keeps_all else LISTED_BOXES
+            )
         # The output is that for a plain grey image, in which most queries find nothing.
         nothing = logits.argmax(-1) == logits.shape[-1] - 1
         return Queries(has_no_object=logits.shape[-1] > 1 and bool(nothing.float().mean() > 0.5))
@@ -115,6 +118,8 @@ class Queries(Detection):
     """The DETR family. DETR has a softmax with a class for no object; most of its successors have sigmoids."""
 
     has_no_object: bool = True
+    kept: int = LISTED_BOXES
+    """Pairs of a box and a class, with sigmoids."""
 
     def scores(self, output: Any) -> Tensor:
         return main_tensor(output)
@@ -129,7 +134,7 @@ class Queries(Detection):
         if self.has_no_object:
             scores, labels = logits.softmax(-1)[:, :-1].max(1)
         else:
-            scores, pairs = logits.sigmoid().flatten().topk(min(LISTED_BOXES, logits.numel()))
+            scores, pairs = logits.sigmoid().flatten().topk(min(self.kept, logits.numel()))
             relative, labels = relative[pairs // logits.shape[1]], pairs % logits.shape[1]
         centres, sides = (relative * relative.new_tensor(size[::-1] * 2)).split(2, 1)
         return Boxes(torch.cat([centres - sides / 2, centres + sides / 2], 1), labels, scores)

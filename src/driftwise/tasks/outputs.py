@@ -12,8 +12,10 @@ FOR_A_DETECTOR = "For a detector, pass scores=, a function that reads (images, b
 SCORE_NAMES = ("logits", "out", "output", "probabilities", "probs")
 
 
-def main_tensor(output: Any) -> Tensor:
-    """The tensor that holds a model's class scores: its output, `.logits`, a dict's entry or a tuple's first item."""
+def main_tensor(output: Any, place: int | None = None) -> Tensor:
+    """The tensor that holds a model's class scores: that at `place`, or else the only, the named or the first one."""
+    if place is not None and not isinstance(output, Tensor):
+        return main_tensor(nested.tensors(output)[place])
     if isinstance(output, Tensor):
         if not output.is_floating_point():
             raise DriftwiseError(
@@ -41,17 +43,17 @@ def main_tensor(output: Any) -> Tensor:
     raise DriftwiseError(f"The model returns a {type(output).__name__}. Make it return a tensor of class scores.")
 
 
-def with_scores(output: Any, scores: Tensor) -> Any:
+def with_scores(output: Any, scores: Tensor, place: int | None = None) -> Any:
     """`output` with `scores` in place of its own. Without an output, the scores."""
     if output is None:
         return scores
-    old = main_tensor(output)
+    old = main_tensor(output, place)
     return nested.map_tensors(lambda part: scores.reshape(-1, *old.shape[1:]) if part is old else part, output)
 
 
-def logits_of(output: Any) -> Tensor:
+def logits_of(output: Any, place: int | None = None) -> Tensor:
     """The (images, classes) tensor in a classifier's output."""
-    scores = main_tensor(output)
+    scores = main_tensor(output, place)
     if scores.ndim == 1:
         return scores[:, None]
     if scores.ndim >= 2 and all(size == 1 for size in scores.shape[2:]):

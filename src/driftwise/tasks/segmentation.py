@@ -46,7 +46,7 @@ class Segmentation(Task):
         return cls(carries_more=len(nested.tensors(output)) > 1, form=form)
 
     def scores(self, output: Any) -> Tensor:
-        scores = main_tensor(output)
+        scores = main_tensor(output, self.place)
         return scores[..., None] if scores.ndim == 3 else scores.movedim(1, -1)
 
     def logits(self, output: Any) -> Tensor:
@@ -55,7 +55,7 @@ class Segmentation(Task):
 
     def answer(self, logits: Tensor, output: Any = None) -> Any:
         output = self.form if output is None else output
-        old = main_tensor(output)
+        old = main_tensor(output, self.place)
         if self.scores(old).shape[-1] == 1:
             logits = logits[..., 1:] - logits[..., :1]
         scores = self.activated(logits)
@@ -80,9 +80,10 @@ class Segmentation(Task):
         return super().disagreement(self.sampled(a), self.sampled(b))
 
     def located(self, answer: Any, placement: Placement) -> Tensor:
-        """(height, width) class numbers, with -1 where the scores are NaN."""
+        """(height, width) class numbers, with -1 for no class: the scores are NaN, or sigmoids all below a half."""
         planes = self.logits(answer).float().movedim(-1, 1)
-        best = planes.new_full(placement.image, -torch.inf)
+        has_no_background = self.activation == "sigmoid" and self.scores(answer).shape[-1] > 1
+        best = planes.new_full(placement.image, 0 if has_no_background else -torch.inf)
         mask = torch.full_like(best, -1, dtype=torch.int64)
         # A few classes at a time: all of them at a camera's full size could take gigabytes.
         count = max(_MOST_UPSAMPLED // max(best.numel(), math.prod(placement.input)), 1)
@@ -100,10 +101,10 @@ class Segmentation(Task):
         self, answer: Any, classes: Sequence[str] | None, placement: Placement, min_score: float
     ) -> dict[str, Any] | None:
         """The classes in the mask, the largest first, and the mean confidence of the pixels."""
-        mask = self.located(answer, placement)
-        if mask.min() < 0:
+        if self.scores(answer).isnan().any():
             return None
-        areas = mask.flatten().bincount()
+        mask = self.located(answer, placement)
+        areas = mask[mask >= 0].bincount()
         present = areas.argsort(descending=True, stable=True)[: int(areas.count_nonzero())].tolist()
         return {
             "prediction": present,

@@ -38,6 +38,8 @@ class Task:
     carries_more: bool = False
     listed: bool = False
     """Whether the output is a list with an entry for each image."""
+    place: int | None = None
+    """That of the scores among the output's tensors, if there was a choice."""
 
     @classmethod
     def of(cls, model: nn.Module, output: Any) -> Self:

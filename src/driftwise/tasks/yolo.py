@@ -71,7 +71,7 @@ class Yolo(Detection):
 
     def _best(self, output: Any, count: int) -> Tensor:
         """(images, boxes, fields), the best first. v5's are ranked by their objectness, which bounds every score."""
-        table = main_tensor(output)
+        table = main_tensor(output, self.place)
         ranks, table = (table[:, 4:].amax(1), table.mT) if self.layout == "v8" else (table[..., 4], table)
         best = ranks.topk(min(count, ranks.shape[1])).indices
         return table.gather(1, best[..., None].expand(-1, -1, table.shape[2]))

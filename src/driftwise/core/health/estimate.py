@@ -89,7 +89,7 @@ class AccuracyEstimator(Constant):
     for the features' distance from the source's mean, and the vote of the nearest source images.
     """
 
-    stored = Stored("source", "weights", "threshold", "softness")
+    stored = Stored("source", "weights", "threshold", "softness", "at_source")
 
     def __init__(self) -> None:
         super().__init__()
@@ -98,13 +98,15 @@ class AccuracyEstimator(Constant):
         self.weights = nn.Buffer(torch.zeros(len(_SHARES)))
         self.threshold = nn.Buffer(torch.zeros(()))
         self.softness = nn.Buffer(torch.zeros(()))
+        self.at_source = nn.Buffer(torch.zeros(()))
+        """The estimate for the source images themselves. It is 0 in the states of earlier releases."""
 
     @property
     def is_fitted(self) -> bool:
         return bool(self.softness > 0)
 
-    def fit(self, originals: Answers, copies: Copies, has_features: bool) -> Tensor:
-        """Returns the copies' scores. Each is scored without its own original, as a field image would be."""
+    def fit(self, originals: Answers, copies: Copies, has_features: bool) -> None:
+        """Each copy is scored without its own original, as a field image would be."""
         if has_features and len(originals.labels) > 1:
             self.source.fill(originals.features, originals.labels)
         logits, features, labels = copies.answers
@@ -127,7 +129,9 @@ class AccuracyEstimator(Constant):
             too_low = ((scores - middle) / self.softness).sigmoid().mean() > accuracy
             low, high = (middle, high) if too_low else (low, middle)
         self.threshold.copy_(low - _LENIENCE * scores.std())
-        return scores
+        rows = torch.arange(len(originals.labels), device=logits.device)
+        own = self._parts(*originals[:2], originals.logits.argmax(1), rows) @ self.weights.to(parts)
+        self.at_source.copy_(((own - self.threshold) / self.softness).sigmoid().mean())
 
     def forward(self, logits: Tensor, features: Tensor, answers: Tensor, context: Tensor | float = 0.0) -> Tensor:
         # The vote sees one image alone, so the logits carry its share of the context too.

@@ -57,6 +57,8 @@ class Health:
     estimated_accuracy: float | None = None
     """Of the adapter's answers, in %. It needs a single-label classifier and source data, and is None for a stream's
     first 20 images and while the input is unusable."""
+    accuracy_drop: float | None = None
+    """By how many points that lies below the same estimate for the source images. It is the number to alert on."""
 
 
 class Monitor(nn.Module):
@@ -255,7 +257,9 @@ class Monitor(nn.Module):
         status = "input unusable" if self.unusable else own_status or self._status(strength, guarded)
         right, filled = self.accuracy.tolist()
         accuracy = 100 * right / filled if filled > _FILLED_FOR_ESTIMATE and not self.unusable else None
-        return Health(drift, strength, self.collapse, rejected, int(self.rollbacks), status, accuracy)
+        at_source = 100 * float(self.estimator.at_source)
+        drop = at_source - accuracy if at_source and accuracy is not None else None
+        return Health(drift, strength, self.collapse, rejected, int(self.rollbacks), status, accuracy, drop)
 
     def _status(self, strength: float, guarded: bool) -> Status:
         if self.harm.found:

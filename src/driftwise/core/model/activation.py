@@ -27,6 +27,8 @@ def with_activation(task: Task, network: Network, x: Tensor, output: Any) -> Tas
     )
     if activation == "sigmoid" and task.scores(output).shape[1:].numel() > 1 and not task.dense:
         message += "" if isinstance(task, MultiLabel) else " If an image can have several classes, set multilabel."
+    if activation == "sigmoid" and task.dense and task.scores(output).shape[-1] > 1:
+        message += " In a mask, a pixel in which no class passes 50% gets no class, which is written as 255."
     warnings.warn(message, DriftwiseWarning, stacklevel=2)
     return replace(task, activation=activation)
 

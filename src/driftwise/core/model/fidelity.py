@@ -98,7 +98,7 @@ def _runs_plainly(model: nn.Module, x: Tensor) -> bool:
 
 def _run(model: nn.Module, x: Tensor) -> list[Tensor]:
     with own_draws(0):
-        return [tensor.double() for tensor in nested.tensors(model(x.clone()))]
+        return [tensor.cpu().double() for tensor in nested.tensors(model(x.clone()))]
 
 
 def _close(ours: list[Tensor], theirs: list[Tensor]) -> bool:

@@ -82,7 +82,8 @@ class Statistics(nn.Module):
         # The layer belongs to the model; registering it here too would list its state twice.
         object.__setattr__(self, "layer", layer)
         self.call = call
-        self.eps: float = getattr(layer, "eps", 1e-5)
+        # Some detectors have none, but a batch's own variance can be 0.
+        self.eps: float = getattr(layer, "eps", 1e-5) or 1e-12
         self.mean = nn.Buffer(self.layer.running_mean.clone())
         self.var = nn.Buffer(self.layer.running_var.clone())
 

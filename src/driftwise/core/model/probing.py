@@ -1,5 +1,6 @@
 """Finding out where a model lives, and what it takes and gives."""
 
+import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,8 +14,9 @@ from driftwise.core.model.activation import with_activation
 from driftwise.core.model.black_box import BlackBox
 from driftwise.core.model.fidelity import UsersModel, expect_same_output, find_caches, watched_pass
 from driftwise.core.model.network import Network
-from driftwise.errors import DriftwiseError, UnfitSize
-from driftwise.tasks import MultiLabel
+from driftwise.errors import DriftwiseError, DriftwiseWarning, UnfitSize
+from driftwise.tasks import Detection, MultiLabel, nested
+from driftwise.tasks.score_choice import choice_note
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,11 @@ def probe(network: Network, x: Tensor, features: bool, users: UsersModel | None 
         running.caches = find_caches(network, pattern)
         if isinstance(network.model, BlackBox) and not task.dense and getattr(output, "ndim", None) != 2:
             task = replace(task, carries_more=True)
+        if task.place is not None and running.expected.choice is None and not isinstance(task, Detection):
+            warnings.warn(choice_note(output, task.place, task.carries_more), DriftwiseWarning, stacklevel=2)
+        elif len(nested.tensors(output)) > 1 and not task.carries_more and running.expected.choice is None:
+            message = "The model has several outputs. The answer holds its logits, and leaves the others out."
+            warnings.warn(message, DriftwiseWarning, stacklevel=2)
         running.task = task = with_activation(task, network, grey, output)
     width = network.with_features(grey, "stored")[0].shape[1] if features else 0
     return Shapes(tuple(x.shape[1:]), scores.shape[-1], task.logits(output).shape[-1], width, x.dtype, x.device)

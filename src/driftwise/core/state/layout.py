@@ -92,10 +92,13 @@ class Layout:
         return found
 
     def restore(self, saved: Mapping[str, Tensor]) -> None:
-        """Write `saved` back in place, so that captured steps stay valid."""
-        live = self.tensors(Scope.STREAM, Scope.CONSTANT)
+        """Write `saved` back in place, so that captured steps stay valid. Only a tensor that grows is replaced."""
+        live = self.find(Scope.STREAM, Scope.CONSTANT)
         for name, tensor in saved.items():
-            live[name].copy_(tensor)
+            if (own := live[name][1]).shape == tensor.shape:
+                own.detach().copy_(tensor)
+            else:
+                own.data = tensor.to(own, copy=True)
 
     def resize_like(self, saved: Mapping[str, Tensor]) -> None:
         """Give each buffer the size and type of the saved one: source data decided those of replay memories."""

@@ -99,7 +99,7 @@ class StateFiles:
             current = initial if header["input_size"] is None else self._changing(groups["current"])
             if not header["migrated"]:
                 _expect_names(initial, current)
-            if any(tensor.shape != initial[key].shape for key, tensor in current.items()):
+            if any(initial[key].numel() and tensor.shape != initial[key].shape for key, tensor in current.items()):
                 raise UnfitState(f"{path} was saved with other source data or another image size", _SAME_WAY)
             self._start(name, header, current, groups["healthy"])
             return dict(header["extra"])

@@ -44,7 +44,7 @@ class States:
         self.named: dict[str, StreamState] = {}
         self.active: str | None = None
         self.limit = 1000
-        self._live: list[State] | None = None
+        self._live: tuple[list[State], State] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy has tensors of its own.
@@ -125,15 +125,24 @@ class States:
 
     def _exchange(self, state: StreamState) -> None:
         # By value, since compiled and replayed steps are bound to the memory of the adapter's own tensors.
-        groups = self._live or _by_type(self.current())
+        groups, growing = self._live or self._find_live()
         if self.layout.trusting:
-            self._live = groups
+            self._live = groups, growing
+        for key, tensor in growing.items():
+            if tensor.numel() or state.current[key].numel():
+                tensor.data, state.current[key] = state.current[key], tensor.data
         for live in groups:
             ours, theirs = list(live.values()), [state.current[key] for key in live]
             parked = [torch.empty_like(tensor) for tensor in ours]
             for target, origin in ((parked, ours), (ours, theirs), (theirs, parked)):
                 torch._foreach_copy_(target, origin)
         self.healthy, state.healthy = state.healthy, self.healthy
+
+    def _find_live(self) -> tuple[list[State], State]:
+        """The tensors of a fixed size, by their type. And those that start empty, which may grow in each stream."""
+        found = {key: tensor for key, (_, tensor) in self.layout.find(Scope.STREAM).items()}
+        growing = {key: found.pop(key) for key in list(found) if not self.initial.get(key, found[key]).numel()}
+        return _by_type({key: tensor.detach() for key, tensor in found.items()}), growing
 
 
 def _by_type(state: State) -> list[State]:

@@ -13,7 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat,
 from pydantic.dataclasses import dataclass
 
 from driftwise.data.collection import Data
-from driftwise.data.image_files import open_image
+from driftwise.data.image_files import note_unclear_turn, open_as_stored, turned
 from driftwise.data.images import Picture, size_of
 from driftwise.data.readers.common import day_or_night, find_file, group_rows
 from driftwise.data.readers.crops import Box, crop_domain
@@ -55,6 +55,12 @@ class CocoAnnotation:
     area: float | None = None
     iscrowd: bool | None = False
     occluded: Any = None
+    attributes: Any = None
+
+    @property
+    def is_crowd(self) -> bool:
+        """CVAT, which gives each object these attributes, sets iscrowd on every shape that was painted as a mask."""
+        return bool(self.iscrowd) and not (isinstance(self.attributes, dict) and "occluded" in self.attributes)
 
 
 class CocoCategory(BaseModel):
@@ -68,6 +74,12 @@ class Coco(BaseModel):
     images: list[CocoImage]
     annotations: list[CocoAnnotation]
     categories: list[CocoCategory]
+    info: Any = None
+
+    @property
+    def has_upright_boxes(self) -> bool:
+        """Label Studio notes each image's size as it is stored, although its boxes are drawn on the upright one."""
+        return isinstance(self.info, dict) and self.info.get("contributor") == "Label Studio"
 
 
 def read_json(path: Path, schema: type[Schema], kind: str) -> Schema:
@@ -89,7 +101,7 @@ def read_coco(path: Path, domain_field: str | None = None) -> Data:
     coco = read_json(path, Coco, "a COCO detection file")
     names = category_names(path, coco)
     classes = tuple(dict.fromkeys(names.values()))
-    kept = [each for each in coco.annotations if not each.iscrowd and min(each.bbox[2:]) > 0]
+    kept = [each for each in coco.annotations if not each.is_crowd and min(each.bbox[2:]) > 0]
     labels = {id: classes.index(name) for id, name in names.items()}
     boxes = defaultdict(list)
     for each, box in zip(kept, coco_boxes(path, coco, kept, labels), strict=True):
@@ -98,7 +110,7 @@ def read_coco(path: Path, domain_field: str | None = None) -> Data:
     if not images:
         raise DriftwiseError(f"{path} has no boxes. Give a COCO file with annotations.")
     folder, files, moved = image_files(path, images)
-    opener = frame_opener(folder, images, files)
+    opener = frame_opener(folder, images, files, coco.has_upright_boxes)
     rows, note = group_rows(domain_names(path, images, domain_field))
     domains = tuple(
         crop_domain(name, [box for row in own for box in boxes[images[row].id]], opener, group=day_or_night(name))
@@ -144,23 +156,30 @@ def coco_boxes(path: Path, coco: Coco, annotations: Sequence[CocoAnnotation], la
 
 
 def frame_opener(
-    folder: Path, images: Sequence[CocoImage], files: Mapping[str, str | None] | None = None
+    folder: Path, images: Sequence[CocoImage], files: Mapping[str, str | None] | None = None, upright: bool = False
 ) -> Callable[[str], Picture]:
     """`files` says where below `folder` each listed name is, if not under that name."""
     sizes = {image.file_name: (image.width, image.height) for image in images if image.width and image.height}
-    return partial(open_frame, folder, files or {}, sizes)
+    return partial(open_frame, folder, files or {}, sizes, upright=upright)
 
 
 def open_frame(
-    folder: Path, files: Mapping[str, str | None], sizes: Mapping[str, tuple[float, float]], file: str
+    folder: Path,
+    files: Mapping[str, str | None],
+    sizes: Mapping[str, tuple[float, float]],
+    file: str,
+    upright: bool = False,
 ) -> Picture:
     path = folder / (files.get(file) or file)
-    # Some annotation tools ignore EXIF's rotation. The size that they wrote down shows it.
-    for upright in (True, False):
-        frame = open_image(path, upright=upright)
-        height, width = size_of(frame)
-        if sizes.get(file, (width, height)) == (width, height):
-            return frame
+    stored, orientation = open_as_stored(path)
+    height, width = size_of(shown := turned(stored, orientation))
+    # Some annotation tools ignore EXIF's rotation. The size that they wrote down shows a quarter turn.
+    if sizes.get(file, (width, height)) == (width, height):
+        if orientation in range(2, 9) and size_of(stored) == (height, width) and not upright:
+            note_unclear_turn()
+        return shown
+    if sizes[file] == size_of(stored)[::-1]:
+        return shown if upright else stored
     raise DriftwiseError(
         f"{path} is {width}×{height}, but its boxes were drawn at {sizes[file][0]:g}×"
         f"{sizes[file][1]:g}. Give the images at the size at which they were annotated."

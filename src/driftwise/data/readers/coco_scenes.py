@@ -60,8 +60,8 @@ def _run_lengths(tools: Any, shape: Any, size: tuple[int, int]) -> Any:
             raise ValueError(f"its run lengths are not for {size[1]}×{size[0]} pixels")
         return tools.frPyObjects(shape, *size) if isinstance(counts, list) else shape
     polygons = [np.array(points, dtype=np.float64).reshape(-1, 2) for points in shape]
-    if not all(len(points) >= 3 and (np.abs(points) <= 10 * max(size)).all() for points in polygons):
-        raise ValueError("a polygon has fewer than three points, or lies far outside the image")
+    if not all((np.abs(points) <= 10 * max(size)).all() for points in polygons):
+        raise ValueError("a polygon lies far outside the image")
     return tools.merge(tools.frPyObjects([points.ravel().tolist() for points in polygons], *size))
 
 
@@ -74,6 +74,7 @@ def read_scenes(path: Path, kind: str | None, ignore: tuple[str, ...], domain_fi
     numbered = all(isinstance(id, int) and id >= 0 for id in names)
     numbers = {id: int(id) if numbered else place for place, id in enumerate(names)}
     legend = Legend({numbers[id]: name for id, name in names.items()}, ignore, numbered)
+    notes = _without_empty(content, kind == "regions")
     coco.coco_boxes(path, content, content.annotations, numbers)
     own = defaultdict(list)
     for each in content.annotations:
@@ -93,14 +94,14 @@ def read_scenes(path: Path, kind: str | None, ignore: tuple[str, ...], domain_fi
             )
         if any(min(each.bbox[2:]) < 0 for each in listed):
             raise DriftwiseError(f"A box of {image.file_name} in {path} has a negative width or height. Mend it.")
-        rows = [(*each.bbox, numbers[each.category_id], bool(each.iscrowd), 0) for each in listed]
+        rows = [(*each.bbox, numbers[each.category_id], each.is_crowd, 0) for each in listed]
         table = object_rows(rows)
         table[:, 2:4] += table[:, :2]
         return ListedObjects(path, legend, image.file_name, table)
 
     images = coco.in_time_order(content.images)
     folder, files, moved = coco.image_files(path, images)
-    open_frame = coco.frame_opener(folder, images, files)
+    open_frame = coco.frame_opener(folder, images, files, content.has_upright_boxes)
     rows, note = group_rows(coco.domain_names(path, images, domain_field))
     domains = []
     for name, members in rows.items():
@@ -109,7 +110,26 @@ def read_scenes(path: Path, kind: str | None, ignore: tuple[str, ...], domain_fi
         load = partial(_open, open_frame, listed_names)
         domain = Domain(name, np.zeros(len(items), np.int64), items, load, day_or_night(name))
         domains.append(replace(domain, annotations=[annotation(images[row]) for row in members]) if kind else domain)
-    return Data(tuple(domains)).noting(note, moved), folder
+    return Data(tuple(domains)).noting(note, moved, *notes * bool(kind)), folder
+
+
+def _without_empty(content: Any, regions: bool) -> list[str]:
+    """Takes out what covers no pixel of a listed image, and returns a note of that."""
+    images, kept, specks = {image.id: image for image in content.images}, [], 0
+    if not any(each.image_id in images for each in content.annotations):
+        return []  # The ids are wrong, which is an error.
+    for each in content.annotations:
+        image, (left, top, width, height) = images.get(each.image_id), each.bbox
+        is_empty = image is None or left > (image.width or left) or top > (image.height or top)
+        if regions and isinstance(each.segmentation, list):
+            outlines = [points for points in each.segmentation if not isinstance(points, list) or np.size(points) >= 6]
+            is_empty |= not outlines and (bool(each.segmentation) or width * height <= 1)
+            specks += 0 if is_empty else len(each.segmentation) - len(outlines)
+            each.segmentation = outlines
+        kept += [] if is_empty else [each]
+    skipped, content.annotations = specks + len(content.annotations) - len(kept), kept
+    note = f"Boxes or outlines that have under three points, or lie in no listed image, are skipped: {skipped:,}."
+    return [note] if skipped else []
 
 
 def _open(open_frame: Callable[[str], Picture], names: Sequence[str], index: int) -> Picture:

@@ -12,6 +12,7 @@ IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img", "leftimg8bit", 
 MASK_FOLDERS = ("masks", "segmentationclass", "mask", "gtfine", "gt", "labels", "annotations")
 # What data sets add to the names of an image and of its mask.
 _ENDING = re.compile(r"_(leftImg8bit|rgb_anon|(gtFine|gt)_labelTrainIds|mask|label|L)$")
+_LABEL_IDS = re.compile(r"_(gtFine|gt)_labelIds$")
 _IMAGE_ENDING = re.compile(r"\.(jpe?g|png|tiff?|bmp|webp)$", re.IGNORECASE)
 
 
@@ -32,7 +33,8 @@ def parts_with_images(root: Path) -> list[Path]:
 def paired(images: Sequence[str], home: Path, folder: Path, suffixes: Collection[str], kind: str) -> list[Path]:
     """For each image below `home`, the file of the same name below `folder`."""
     files: dict[str, list[str]] = {}
-    names = [name for name in walk(folder) if suffix(name) in suffixes]
+    own_images = set(images) if folder.resolve() == home.resolve() else set()
+    names = [name for name in walk(folder) if suffix(name) in suffixes and name not in own_images]
     for name in names:
         for key in _keys(name):
             files.setdefault(key, []).append(name)
@@ -52,8 +54,13 @@ def paired(images: Sequence[str], home: Path, folder: Path, suffixes: Collection
     return [folder / own[0] for own in found]
 
 
+def is_named_as_mask(name: str) -> bool:
+    """As in Roboflow's export, where each lies beside its image."""
+    return name.rpartition(".")[0].lower().endswith("_mask")
+
+
 def _keys(name: str) -> Iterator[str]:
     """From the closest match to the loosest. `predict` calls the mask of a.jpg a.jpg.png."""
     stem = name.rpartition(".")[0]
     plain = _ENDING.sub("", _IMAGE_ENDING.sub("", stem))
-    yield from (f"exact/{stem}", f"plain/{name_key(plain)}")
+    yield from (f"exact/{stem}", f"plain/{name_key(plain)}", f"raw/{name_key(_LABEL_IDS.sub('', plain))}")

@@ -62,6 +62,8 @@ def _parse(path: Path) -> _File:
         root = ElementTree.fromstring(path.read_bytes().lstrip())
     except (ElementTree.ParseError, OSError, ValueError, LookupError) as error:
         raise DriftwiseError(f"Cannot read the annotation {path}: {error}. Mend it, or export it again.") from error
+    for element in root.iter():
+        element.tag = element.tag.rpartition("}")[2].lower()
     if root.tag != "annotation":
         raise DriftwiseError(f"{path} is no Pascal VOC annotation: it begins with <{root.tag}>. Export VOC or COCO.")
 
@@ -75,7 +77,11 @@ def _parse(path: Path) -> _File:
         raise DriftwiseError(f"In {path}, {place} is {'missing' if text is None else repr(text)}. Write it as 12.5.")
 
     objects = []
-    for element in root.findall("object"):  # Not a person's hands and head, which are parts of an object.
+    # Not a person's hands and head, which are parts of an object.
+    found = [*root.findall("object"), *root.findall("objects[bndbox]"), *root.findall("objects/object")]
+    if not found and any(root.find(f".//{tag}") is not None for tag in ("bndbox", "xmin", "points")):
+        raise DriftwiseError(f"The boxes in {path} stand in no <object>. Export Pascal VOC or COCO.")
+    for element in found:
         name, box = (element.findtext("name") or "").strip(), [number(element, f"bndbox/{c}") for c in _CORNERS]
         if not name or box[2] < box[0] or box[3] < box[1]:
             raise DriftwiseError(f"An object in {path} has no name, or a box that ends before it begins. Mend it.")

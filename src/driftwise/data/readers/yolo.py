@@ -10,7 +10,7 @@ import numpy as np
 import yaml
 
 from driftwise.data.annotations import Legend, ListedObjects, Objects, object_rows
-from driftwise.data.class_files import read_class_names
+from driftwise.data.class_files import read_class_table
 from driftwise.data.collection import Data
 from driftwise.data.readers.common import entries, find_file, find_images, suffix
 from driftwise.data.readers.layouts import subfolder
@@ -138,7 +138,7 @@ def with_yolo_boxes(
 ) -> Data:
     """`data` with the boxes in each item's file. An image without one has no objects."""
     described = DataYaml(description) if description and suffix(description.name) in YAML_SUFFIXES else None
-    names = described.names() if described else dict(enumerate(read_class_names(description))) if description else {}
+    names = described.names() if described else read_class_table(description) if description else {}
     legend, has_key_points = Legend(names, ignore), bool(described and "kpt shape" in described.fields)
     some_file = next(filter(None, files.values()))
 

@@ -93,13 +93,13 @@ def _trial(
         given = file.to_own_input(batch).contiguous() if file else batch
         *outputs, state[:] = session.run(None, {session.get_inputs()[0].name: given.numpy(), "state": state})
         theirs = [torch.from_numpy(each) for each in outputs]
-        return compared(adapter(batch)), compared(file.output_of(theirs) if file else theirs)
+        return compared(adapter(batch)), compared(file.output_of(theirs) if file else theirs[0])
 
     def compared(output: Any) -> Tensor:
         """Rounding may reorder a detector's boxes."""
         if isinstance(adapter.task, Detection):
             return adapter.task.logits(output)[..., :-1].amax(-1).sort().values
-        return main_tensor(output).float()
+        return main_tensor(output, adapter.task.place).float()
 
     yield from map(both, batches)
     for candidate in range(adapter.candidates.count):

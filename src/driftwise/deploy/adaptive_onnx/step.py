@@ -56,14 +56,16 @@ def step_model(adapter: Auto, example: Tensor) -> onnx.ModelProto:
     state, task = stream_state(adapter), adapter.task
 
     def kept(output: Any) -> tuple[Tensor, ...]:
-        return tuple(nested.tensors(output) if file else file_outputs(output, task.name).values())
+        return tuple(nested.tensors(output) if file else file_outputs(output, task.name, task.place).values())
 
     with torch.no_grad():
         output = adapter.network.output(example, "stored")
-    scores_at = [each is main_tensor(output) for each in kept(output)].index(True) if task.carries_more else 0
+    scores_at = (
+        [each is main_tensor(output, task.place) for each in kept(output)].index(True) if task.carries_more else 0
+    )
 
     def answer_of(logits: Tensor) -> tuple[Tensor]:
-        return (main_tensor(task.answer(logits, main_tensor(output) if file else None)),)
+        return (main_tensor(task.answer(logits, main_tensor(output, task.place) if file else None)),)
 
     def from_own_input(given: Tensor) -> tuple[Tensor]:
         return (file.from_own_input(given).clone() if file else given.clone(),)
@@ -95,7 +97,7 @@ def step_model(adapter: Auto, example: Tensor) -> onnx.ModelProto:
     (given,) = writing(from_own_input, Value(declared_input.name, file.to_own_input(example) if file else example))
     finite, any_finite, images = finite_images(graph, given.name)
     outputs, status = step(writing, Value(images, example))
-    names = () if own else file_outputs(output, task.name)
+    names = () if own else file_outputs(output, task.name, task.place)
     shapes = (value.example.shape[1:] for value in outputs)
     declared = own.outputs if own else [_declared(name, "batch", *next(shapes)) for name in names]
     for value, each in zip(outputs, declared, strict=True):

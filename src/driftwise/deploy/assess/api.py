@@ -11,6 +11,7 @@ from driftwise.data.stream import check_batch_size
 from driftwise.deploy.assess.comparison import Comparison
 from driftwise.deploy.assess.conclusion import conclude
 from driftwise.deploy.assess.field_images import batches_of
+from driftwise.deploy.assess.orders import over_orders
 from driftwise.deploy.assess.result import Assessment
 
 
@@ -43,4 +44,4 @@ def assess(
     comparison = Comparison(model, method, source=source, label_count=label_count, **options)
     for batch, positions in chain(first, batches):
         comparison.add(batch, positions)
-    return conclude(comparison)
+    return over_orders(conclude(comparison), comparison, batch_size)

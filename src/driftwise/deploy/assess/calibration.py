@@ -29,8 +29,8 @@ class SourceFacts:
     copies: int
     mistakes: int
     """The frozen model's, on the copies."""
-    separation: float
-    """The chance that a right answer on a copy scores higher than a wrong one: 0.5 if the score says nothing."""
+    classes: tuple[int, ...]
+    """Those that the source images have."""
 
 
 class Calibration:
@@ -47,24 +47,23 @@ class Calibration:
             ]
         )
         made = answer_copies(network, self.head, source, rows, self.originals.labels, _SOURCE_IMAGES, progress)
-        self.copies = copies = made.answers
+        copies = made.answers
         self.estimator = AccuracyEstimator().to(frozen.shapes.device)
-        scores = self.estimator.fit(self.originals, made, self.head is not None)
+        self.estimator.fit(self.originals, made, self.head is not None)
 
         features = torch.cat([self.originals.features, copies.features])
         self._mean, variance = features.mean(0), features.var(0, correction=0)
         self._spread = (variance + 0.1 * variance.mean() + 1e-12).sqrt()
         self._usual = self._distances(features).quantile(features.new_tensor([_UNUSUAL, 1 - _UNUSUAL]))
 
-        higher = scores[copies.right, None] > scores[~copies.right]
         self.facts = SourceFacts(
             images=len(self.originals.right),
             labelled=source.labelled,
             accuracy=float(self.originals.right.float().mean()),
             commonest=float(self.originals.logits.argmax(1).bincount().max() / len(self.originals.right)),
-            copies=len(scores),
+            copies=len(copies.right),
             mistakes=int((~copies.right).sum()),
-            separation=float(higher.float().mean()) if higher.numel() else 0.5,
+            classes=tuple(self.originals.labels.unique().tolist()),
         )
 
     def is_unfamiliar(self, features: Tensor) -> Tensor:

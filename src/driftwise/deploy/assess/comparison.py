@@ -24,6 +24,10 @@ from driftwise.tasks import Detection, SingleLabel, Task, nested
 
 MOST_TO_LABEL = 500
 _DENSE_EXAMPLES = 8
+_AGREEING = 0.4
+"""The share of the images to label on which the two models agree. They show the accuracy, and the others the gain."""
+_MOST_REPLAYED, _MOST_REPLAYED_BYTES = 600, 1 << 29
+"""Over more images than this, their order evens out."""
 # Those arguments of `adapt` that describe the model, and not the method.
 _ABOUT_THE_MODEL = (
     "source",
@@ -93,13 +97,20 @@ class Comparison:
             self.calibration = Calibration(
                 self.frozen, options["source"], progress and partial(progress, "Calibrating")
             )
+        self._label_count = label_count
+        self.restart()
+
+    def restart(self) -> None:
+        self.adapter.reset()
+        self.replay: list[Tensor] | None = []
+        """A classifier's batches, as long as they are few."""
         self.left_out = 0
         """Images with NaN or infinite values."""
         self.overlay: tuple[Tensor, Tensor] | None = None
         """The latest image of which a part was left out as no picture, and the mask of that part."""
-        self._label_count = label_count
         self._columns = [array("f") for _ in fields(Rows)]
-        self._kept: list[tuple[float, int, Kept]] = []
+        self._kept: dict[bool, list[tuple[float, int, Kept]]] = {True: [], False: []}
+        """By whether the two models differ."""
         # Its own stream of draws, so that the sample is independent of a shuffle with the same seed.
         self._draws = np.random.default_rng([self.adapter.random.seed, 1])
         self._screen: Screen | None = None
@@ -114,7 +125,12 @@ class Comparison:
 
     @property
     def kept(self) -> list[Kept]:
-        return [kept for *_, kept in sorted(self._kept, reverse=True)]
+        """The two kinds are mixed evenly, so that the first few are a sample of both."""
+        differing, agreeing = ([kept for *_, kept in sorted(self._kept[kind], reverse=True)] for kind in (True, False))
+        differing = differing[: self._label_count - min(int(_AGREEING * self._label_count), len(agreeing))]
+        kinds = differing, agreeing[: self._label_count - len(differing)]
+        placed = [(place / len(kind), each) for kind in kinds for place, each in enumerate(kind)]
+        return [each for _, each in sorted(placed, key=lambda pair: pair[0])]
 
     @torch.no_grad()
     def add(self, batch: Tensor, positions: Sequence[int], items: Sequence[str] | None = None) -> list[int]:
@@ -156,11 +172,21 @@ class Comparison:
         columns = [part.float().tolist() for part in parts]
         for stored, values in zip(self._columns, columns, strict=True):
             stored.extend(values)
+        is_short = len(self._columns[0]) <= min(_MOST_REPLAYED, _MOST_REPLAYED_BYTES // x[0].nbytes)
+        if (
+            self.replay is not None
+            and is_short
+            and adapted.ndim == 2
+            and x.shape[1:] == (self.replay or [x])[0].shape[1:]
+        ):
+            self.replay.append(x.cpu())
+        else:
+            self.replay = None
 
         for index, (row, share, *_, ours, theirs) in enumerate(zip(used, *columns, strict=True)):
             # The images with the highest of these random keys are a uniform sample, however long the stream.
             key = self._draws.random() if ours >= 0 else share
-            if share and self._has_room_for(key):
+            if (share or ours >= 0) and self._has_room_for(key, heap := self._kept[share > 0]):
                 answers = [task.take(each, [index], len(x)) for each in (frozen_answer, answer) if task.dense]
                 example = Example(
                     position=positions[row],
@@ -169,15 +195,15 @@ class Comparison:
                     adapted=int(theirs) if ours >= 0 else None,
                 )
                 image, *answers = nested.map_tensors(lambda part: part.to("cpu", copy=True), [batch[row], *answers])
-                heapq.heappush(self._kept, (key, -positions[row], Kept(example, image, tuple(answers))))
+                heapq.heappush(heap, (key, -positions[row], Kept(example, image, tuple(answers))))
         return used
 
-    def _has_room_for(self, key: float) -> bool:
+    def _has_room_for(self, key: float, heap: list[tuple[float, int, Kept]]) -> bool:
         """Makes room, if an example with a lower key can go."""
         size = self._label_count if isinstance(self.task, SingleLabel) else _DENSE_EXAMPLES
-        if len(self._kept) == size and key > self._kept[0][0]:
-            heapq.heappop(self._kept)
-        return len(self._kept) < size
+        if len(heap) == size and key > heap[0][0]:
+            heapq.heappop(heap)
+        return len(heap) < size
 
 
 def _disagreement(task: Task, frozen: Tensor, adapted: Tensor) -> Tensor:

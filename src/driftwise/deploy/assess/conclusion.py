@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,9 @@ _Z = NormalDist().inv_cdf((1 + LEVEL) / 2)
 _FEWEST_IMAGES, _FEWEST_DENSE_IMAGES = 100, 10
 _FEWEST_SOURCE_IMAGES, _FEWEST_MISTAKES = 50, 20
 _MEMORISED_FROM = 0.99
-_WEAK_SEPARATION = 0.7
+_UNFIT_SOURCE_BELOW = 0.5
+_ONE_FAINT_OBJECT = math.log1p(0.25)
+"""A detector's score for an image with one box at 50%."""
 _ONE_ANSWER_FROM = 0.75
 _MOST_POINTS, _MOST_FOLDERS = 60, 200
 
@@ -35,8 +37,8 @@ _REVISION_GAIN, _FEW_REVISIONS = 0.5, 8.0
 The scores rest on the source, and so cannot judge them."""
 _SHARE_ERROR = 0.13
 """The standard error of the net share of disagreements that are gains, however many there are."""
-_LARGEST_LEAD = 1.5
-"""Accuracy cannot move by more than the disagreement, so a lead of this many times that is an artefact."""
+ACCURACY_WIDTH, GAIN_WIDTH = 2.1, 1.3
+"""What the intervals are widened by, so that they hold on a backbone that is new."""
 _ERROR_AT_BEST, _ERROR_PER_MISTAKE = 1.5, 0.14
 """The estimator's standard error in points, and what each point of estimated error rate adds to it."""
 
@@ -88,7 +90,6 @@ def judge(rows: Rows, facts: SourceFacts | None, method: str, task: str, classes
         verdict="unsure", disagreement=share, images=len(rows), method=method, task=task, classes=classes
     )
     doubts = _doubts_of_data(rows, task)
-    too_little = any(doubt.forbids for doubt in doubts)
     if task in ("segmentation", "detection", "multilabel"):
         result = _by_margin(result, rows, trusted=method == "auto" and task != "multilabel")
     elif facts is None:
@@ -97,10 +98,12 @@ def judge(rows: Rows, facts: SourceFacts | None, method: str, task: str, classes
         bound = (-share, share)
         result = replace(result, verdict=verdict_for(None, bound), gain_interval=bound, reasons=(reason,))
     else:
-        doubts += _doubts_of_source(rows, facts)
+        doubts += _doubts_of_source(rows, facts, classes)
         result = _by_estimates(result, rows, facts, doubts)
     reasons = (*result.reasons, *(doubt.reason for doubt in doubts))
-    return replace(result, verdict="unsure" if too_little else result.verdict, reasons=reasons)
+    return replace(
+        result, verdict="unsure" if any(doubt.forbids for doubt in doubts) else result.verdict, reasons=reasons
+    )
 
 
 def _by_estimates(result: Assessment, rows: Rows, facts: SourceFacts, doubts: list[Doubt]) -> Assessment:
@@ -108,7 +111,7 @@ def _by_estimates(result: Assessment, rows: Rows, facts: SourceFacts, doubts: li
     share, best = result.disagreement, max(frozen, adapted)
     # Which model is right on one disagreement is a matter of chance too, and repeats of a picture count as one.
     independent = max(float(rows.novelty[rows.disagreement > 0].sum()), 1)
-    error = _Z * share * math.sqrt(_SHARE_ERROR**2 + 0.5 / independent)
+    error = GAIN_WIDTH * _Z * share * math.sqrt(_SHARE_ERROR**2 + 0.5 / independent)
     low, high = adapted - frozen - error, adapted - frozen + error
     interval = (-share, share) if any(each.forbids for each in doubts) else (max(low, -share), min(high, share))
     verdict, reasons = verdict_for(adapted - frozen, interval), []
@@ -117,7 +120,7 @@ def _by_estimates(result: Assessment, rows: Rows, facts: SourceFacts, doubts: li
 
     # The threshold is only as exact as the accuracy on the copies, and the shares only as exact as the stream is long.
     chance = 50 * math.sqrt(0.5 / min(facts.copies, 3 * facts.images) + 0.5 / max(float(rows.novelty.sum()), 1))
-    widened = math.prod(doubt.widens for doubt in doubts)
+    widened = ACCURACY_WIDTH * math.prod(doubt.widens for doubt in doubts)
 
     def around(accuracy: float, behind: float) -> Interval:
         own = widened * (_ERROR_AT_BEST + _ERROR_PER_MISTAKE * (100 - best))
@@ -127,6 +130,7 @@ def _by_estimates(result: Assessment, rows: Rows, facts: SourceFacts, doubts: li
     return replace(
         result,
         verdict=verdict,
+        source_accuracy=100 * facts.accuracy if facts.labelled else None,
         frozen_accuracy=frozen,
         frozen_interval=around(frozen, share * (frozen < adapted)),
         adapted_accuracy=adapted,
@@ -143,23 +147,16 @@ def accuracies(rows: Rows) -> Accuracies:
     A model that a shift has broken stays sure of its answers, so its own estimate would be far too high.
     """
     frozen, adapted = _percent(rows.frozen), _percent(rows.adapted)
-    lead, share = _judged(rows)
+    lead, share = (_percent(each * (1 - rows.revised)) for each in (rows.adapted - rows.frozen, rows.disagreement))
     revised = _percent(rows.disagreement) - share
     gain = _REVISION_GAIN * revised**2 / (revised + _FEW_REVISIONS)
-    if abs(lead) > _LARGEST_LEAD * share:
-        frozen, adapted = frozen + lead / 2, adapted - lead / 2
-    elif share:
+    if share:
         lead = min(lead, lead * float(np.interp(_percent(rows.less_alike), _LESS_ALIKE, (1, 0))))
         # A model that has collapsed into a few classes gets high scores for its wrong answers.
         lead += _COLLAPSE_LEAD * 100 * max(_chance_of_same(rows.frozen_class) - _chance_of_same(rows.adapted_class), 0)
         gain += share * (adapted if lead > 0 else frozen) / 100 * math.tanh(_STEEPNESS * lead / share)
     best = frozen if gain < 0 else adapted
     return Accuracies(max(best - max(gain, 0), 0), max(best + min(gain, 0), 0))
-
-
-def _judged(rows: Rows) -> tuple[float, float]:
-    """The adapted model's lead and the disagreement, in points, without the revised answers."""
-    return _percent((rows.adapted - rows.frozen) * (1 - rows.revised)), _percent(rows.disagreement * (1 - rows.revised))
 
 
 def _chance_of_same(answers: NDArray[np.float32]) -> float:
@@ -198,9 +195,13 @@ def _doubts_of_data(rows: Rows, task: str) -> list[Doubt]:
             "calibrated on. Check the camera and the preprocessing."
         )
         doubts.append(Doubt(reason, widens=3, forbids=True))
-    answers = rows.adapted_class
-    by_chance = _chance_of_same(answers)
-    if len(rows) > 1 and (answers[1:] == answers[:-1]).mean() > (1 + by_chance) / 2 + 1 / math.sqrt(len(rows)):
+    if task == "detection" and _percent(np.maximum(rows.frozen, rows.adapted) > _ONE_FAINT_OBJECT) < 5:
+        reason = (
+            "The detector finds next to nothing in these images, adapted or not. Unless they show no objects, check "
+            "the preprocessing, or retrain it."
+        )
+        doubts.append(Doubt(reason, forbids=True))
+    if comes_in_runs(rows):
         reason = (
             "The images come in runs of one class, which changes what adapting gains. If they have been sorted, and "
             "come in another order in the field, shuffle them."
@@ -209,7 +210,13 @@ def _doubts_of_data(rows: Rows, task: str) -> list[Doubt]:
     return doubts
 
 
-def _doubts_of_source(rows: Rows, facts: SourceFacts) -> list[Doubt]:
+def comes_in_runs(rows: Rows) -> bool:
+    answers = rows.adapted_class
+    usual = (1 + _chance_of_same(answers)) / 2 + 1 / math.sqrt(len(rows))
+    return len(rows) > 1 and (answers[1:] == answers[:-1]).mean() > usual
+
+
+def _doubts_of_source(rows: Rows, facts: SourceFacts, classes: int) -> list[Doubt]:
     doubts = []
     if not facts.labelled:
         reason = "The source images have no labels, so the estimates take the model to be right on all of them."
@@ -217,9 +224,9 @@ def _doubts_of_source(rows: Rows, facts: SourceFacts) -> list[Doubt]:
     elif facts.accuracy >= _MEMORISED_FROM:
         reason = (
             f"The model is right on {100 * facts.accuracy:.1f}% of the source images, so it may have memorised them. "
-            "The intervals are wider for that. Source images that it was not trained on are better."
+            "Source images that it was not trained on show better how much has been lost."
         )
-        doubts.append(Doubt(reason, widens=1.2))
+        doubts.append(Doubt(reason))
     if facts.images < _FEWEST_SOURCE_IMAGES:
         reason = f"{facts.images} source images are too few to calibrate on. Give at least {_FEWEST_SOURCE_IMAGES}."
         doubts.append(Doubt(reason, widens=1.5, forbids=True))
@@ -229,9 +236,20 @@ def _doubts_of_source(rows: Rows, facts: SourceFacts) -> list[Doubt]:
             "little to calibrate on. Check that the source images and their labels belong to this model."
         )
         doubts.append(Doubt(reason, widens=2, forbids=True))
-    elif facts.separation < _WEAK_SEPARATION:
-        reason = "This model's margins say little about which of its answers are wrong, so the intervals are wider."
-        doubts.append(Doubt(reason, widens=2))
+    if facts.labelled and facts.accuracy < _UNFIT_SOURCE_BELOW:
+        reason = (
+            f"The model is right on only {facts.accuracy:.0%} of the source images. Give images of the kind that it "
+            "was trained on, not those from the field, and check their labels and the preprocessing."
+        )
+        doubts.append(Doubt(reason, widens=1.5, forbids=True))
+    # Few images cannot hold every one of many classes, which the estimates allow for.
+    unseen = _percent(~np.isin(rows.adapted_class, facts.classes))
+    if 2 * len(facts.classes) <= min(classes, facts.images / 4) or (unseen > 10 and facts.images >= 10 * classes):
+        reason = (
+            f"The source images have {len(facts.classes)} of the model's {classes} classes, and {unseen:.0f}% of the "
+            "answers are of another. Give source images of every class."
+        )
+        doubts.append(Doubt(reason, widens=2, forbids=True))
     commonest = np.unique(rows.adapted_class, return_counts=True)[1].max() / len(rows)
     if commonest > max(_ONE_ANSWER_FROM, (1 + facts.commonest) / 2):
         reason = (
@@ -239,10 +257,6 @@ def _doubts_of_source(rows: Rows, facts: SourceFacts) -> list[Doubt]:
             "shift has broken it, and the estimates are far too high. Look at a few."
         )
         doubts.append(Doubt(reason, as_low_as=50 * facts.commonest))
-    lead, share = _judged(rows)
-    if share > WORTHWHILE and abs(lead) > _LARGEST_LEAD * share + WORTHWHILE:
-        reason = "Adapting changes how sure the model is far more than what it answers, which misleads the estimates."
-        doubts.append(Doubt(reason, widens=1.5, forbids=True))
     return doubts
 
 
@@ -256,5 +270,5 @@ def _part(name: str, rows: Rows, facts: SourceFacts | None) -> Part:
     return Part(name=name, images=len(rows), disagreement=share, frozen_accuracy=frozen, adapted_accuracy=adapted)
 
 
-def _percent(shares: NDArray[np.float32]) -> float:
+def _percent(shares: NDArray[Any]) -> float:
     return 100 * float(shares.mean(dtype=np.float64))

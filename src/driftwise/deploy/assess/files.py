@@ -20,6 +20,7 @@ from driftwise.deploy.assess.comparison import Comparison
 from driftwise.deploy.assess.conclusion import conclude
 from driftwise.deploy.assess.field_images import folder_of, in_class_folders, without_class_order
 from driftwise.deploy.assess.folder import Record, picture_name
+from driftwise.deploy.assess.orders import over_orders
 from driftwise.errors import DriftwiseError
 from driftwise.models import Classifier
 from driftwise.runs.overlays import with_overlay
@@ -89,15 +90,16 @@ def assess_files(
     if comparison.overlay:
         share = float(comparison.overlay[1].float().mean())
         notes.append(f"{share:.1%} of the frame was left out as bars, a clock or a logo. The page shows where.")
+    result, pictures = conclude(comparison, folders), _pictures(comparison, tuple(map(storable, names)))
     record = Record(
-        assessment=conclude(comparison, folders),
+        assessment=result if images.items is None else over_orders(result, comparison, batch_size),
         model=storable(model.spec),
         data=storable(images.name),
         class_names=tuple(map(storable, names)),
         switch_on=_adapt_line(kind.name, comparison, options),
         notes=tuple(map(storable, notes)),
     )
-    return record, _pictures(comparison, record.class_names)
+    return record, pictures
 
 
 def _adapt_line(method: str, comparison: Comparison, options: dict[str, Any]) -> str:

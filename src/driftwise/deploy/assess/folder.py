@@ -12,7 +12,8 @@ from driftwise.deploy.assess.label_sheet import filled_rows, read_sheet, write_s
 from driftwise.deploy.assess.result import Assessment
 from driftwise.errors import DriftwiseError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""In format 1, the examples were all disagreements, and there was no accuracy at the source. It is read as it is."""
 RESULT_FILE, PAGE_FILE, SHEET_FILE, PICTURES_FOLDER = "assessment.json", "assessment.html", "to-label.csv", "pictures"
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from driftwise.data.classes import class_number
 from driftwise.data.tables import find_column, find_header, table_rows
-from driftwise.data.text import is_number, listing, name_key, read_text, tidy, whole_number
+from driftwise.data.text import name_key, read_text, whole_number
 from driftwise.deploy.assess.result import Example
 from driftwise.errors import DriftwiseError
 from driftwise.runs.spreadsheet import write_csv
@@ -14,11 +15,12 @@ _HEADER = ("number", "picture", "item", "label", "either", "or")
 
 
 def write_sheet(path: Path, examples: Sequence[Example], pictures: Sequence[str], classes: Sequence[str]) -> None:
-    """The two answers are offered in the order of the classes, so that whoever labels cannot favour a model."""
-    rows = [
-        (number, picture, each.item, None, *(classes[k] for k in sorted((each.frozen or 0, each.adapted or 0))))
-        for number, (each, picture) in enumerate(zip(examples, pictures, strict=True), 1)
-    ]
+    """The two answers are offered in the order of the classes, so that whoever labels cannot favour a model.
+    An answer on which both agree is not offered, since it would be taken too readily."""
+    rows = []
+    for number, (each, picture) in enumerate(zip(examples, pictures, strict=True), 1):
+        offered = [classes[k] if each.differs else None for k in sorted((each.frozen or 0, each.adapted or 0))]
+        rows.append((number, picture, each.item, None, *offered))
     write_csv(path, _HEADER, rows)
 
 
@@ -67,27 +69,9 @@ def _item_key(item: str) -> str:
 
 
 def _class_number(label: str, classes: Sequence[str], where: str) -> int | None:
-    """By name. A number is a class's position only if the classes have no names, or it could be either."""
-    whole = whole_number(label)
-    # A spreadsheet keeps or drops the apostrophe that marks a cell as text.
-    spellings = {label, label.removeprefix("'")} | ({str(whole)} if whole is not None else set())
-    for key in (tidy, name_key, lambda name: name_key(name.split(",")[0]) if "," not in label else name):
-        if matches := [number for number, name in enumerate(classes) if key(name) in set(map(key, spellings))]:
-            if len(matches) > 1:
-                raise DriftwiseError(
-                    f"{where}: {label!r} could be the model's class {' or '.join(map(str, matches))}. Write the whole "
-                    "name as the table has it, or that number."
-                )
-            return matches[0]
-    if name_key(label) == NO_CLASS:
-        return None
-    if whole is not None and whole < len(classes) and not any(map(is_number, classes)) and _has_twin(whole, classes):
-        return whole
-    raise DriftwiseError(
-        f"{where}: the model has no class called {label[:80]!r}. Write one of {listing(classes, 12)}; or {NO_CLASS} if "
-        "the image is of no class; or leave the cell empty."
-    )
-
-
-def _has_twin(number: int, classes: Sequence[str]) -> bool:
-    return sum(name_key(name) == name_key(classes[number]) for name in classes) > 1
+    try:
+        return class_number(label, classes)
+    except DriftwiseError as error:
+        if name_key(label) == NO_CLASS:
+            return None
+        raise DriftwiseError(f"{where}: {error} Write {NO_CLASS} for an image of no class.") from error

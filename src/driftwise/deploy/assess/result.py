@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import Literal
 
 from driftwise.deploy.assess.exact_interval import net_wins_interval
+from driftwise.deploy.assess.labelled_accuracy import Stratum, accuracy
 from driftwise.errors import DriftwiseError
 
 Verdict = Literal["adapt", "leave", "unsure"]
@@ -15,6 +16,10 @@ LEVEL = 0.9
 """Of every interval."""
 WORTHWHILE = 1.0
 """A gain or a loss of fewer points than this does not count."""
+MUCH_LOST = 15.0
+"""Points below the accuracy at the source."""
+_FEWEST_AGREEING = 10
+"""With fewer labels of images on which the models agree, the estimate of the accuracy is better than they are."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +35,7 @@ class Part:
 
 @dataclass(frozen=True, kw_only=True)
 class Example:
-    """An image on which the two models disagree. A classifier's answers are class numbers."""
+    """An image to show, or to label. A classifier's answers are class numbers."""
 
     position: int
     """In the data, from 0."""
@@ -38,12 +43,19 @@ class Example:
     frozen: int | None
     adapted: int | None
 
+    @property
+    def differs(self) -> bool:
+        """Whether the two models disagree on it."""
+        return self.frozen is None or self.frozen != self.adapted
+
 
 @dataclass(frozen=True, kw_only=True)
 class Assessment:
     """Whether adapting helps. What cannot be estimated, such as a detector's accuracy, is None."""
 
     verdict: Verdict
+    source_accuracy: float | None = None
+    """The frozen model's on the source images, if they have labels."""
     frozen_accuracy: float | None = None
     frozen_interval: Interval | None = None
     adapted_accuracy: float | None = None
@@ -56,6 +68,8 @@ class Assessment:
     """Why the verdict is unsure, or an interval wider than usual."""
     labelled: int = 0
     """The number of labels that `gain` is measured on; 0 if it is estimated without any."""
+    accuracy_is_measured: bool = False
+    """Whether the two accuracies are measured on those labels too."""
     images: int
     left_out: int = 0
     """Further images, which could not be read or had NaN or infinite values."""
@@ -63,7 +77,7 @@ class Assessment:
     task: str
     classes: int
     examples: tuple[Example, ...] = field(default=(), repr=False)
-    """For a classifier, a random sample in a random order. Otherwise those with the largest disagreement."""
+    """For a classifier, random samples of disagreements and of the rest. Otherwise the largest disagreements."""
     over_time: tuple[Part, ...] = field(default=(), repr=False)
     by_folder: tuple[Part, ...] = field(default=(), repr=False)
 
@@ -73,28 +87,45 @@ class Assessment:
         return [example.position for example in self.examples if example.frozen is not None]
 
     def with_labels(self, labels: Mapping[int, int | None]) -> "Assessment":
-        """The assessment with the gain measured on the true classes of `to_label`, or of its first few.
+        """The assessment with gain and accuracy measured on the true classes of `to_label`, or of its first few.
 
         `labels` maps a position to its class number, or to None for an image of none of the classes.
         """
         sample = self._labelled_sample(labels)
-        answers = [(each, labels[each.position]) for each in sample if each.position in labels]
-        net = sum(int(label == each.adapted) - int(label == each.frozen) for each, label in answers)
-        # Images that were passed over may be the hard ones, so each could have gone either way.
-        skipped, total = len(sample) - len(answers), round(self.disagreement * self.images / 100)
-        least, most = net_wins_interval(total, len(sample), net - skipped, net + skipped, LEVEL)
+        differing, agreeing = ([each for each in sample if each.differs == kind] for kind in (True, False))
+
+        def stratum(examples: list[Example], share: float, side: str) -> Stratum:
+            answers = [
+                bool(labels[each.position] == getattr(each, side)) for each in examples if each.position in labels
+            ]
+            return Stratum(share, sum(answers), len(answers), len(examples) - len(answers))
+
+        frozen, adapted = (stratum(differing, self.disagreement, side) for side in ("frozen", "adapted"))
+        net, skipped, total = adapted.right - frozen.right, frozen.skipped, round(self.disagreement * self.images / 100)
+        least, most = net_wins_interval(total, len(differing), net - skipped, net + skipped, LEVEL)
         low, high = 100 * least / self.images, 100 * most / self.images
-        gain = min(max(self.disagreement * net / len(answers), low), high)
-        verdict = verdict_for(gain, (low, high))
-        reasons = []
-        if skipped:
-            reasons.append(f"{skipped} of the first {len(sample)} images have no label, which widens the interval.")
+        gain = min(max(self.disagreement * net / max(frozen.labelled, 1), low), high)
+        verdict, reasons = verdict_for(gain, (low, high)), []
+        if unlabelled := len(sample) - len(labels):
+            reasons.append(f"{unlabelled} of the first {len(sample)} images have no label, which widens the intervals.")
         if verdict == "unsure":
             reasons.append("The labels leave both a loss and a gain possible. More labels would narrow the interval.")
         measured = replace(
-            self, verdict=verdict, gain=gain, gain_interval=(low, high), reasons=tuple(reasons), labelled=len(answers)
+            self, verdict=verdict, gain=gain, gain_interval=(low, high), reasons=tuple(reasons), labelled=len(labels)
         )
-        return measured._with_accuracies_apart_by(gain)
+        if (both := stratum(agreeing, 100 - self.disagreement, "frozen")).labelled < _FEWEST_AGREEING:
+            return measured._with_accuracies_apart_by(gain)
+        (frozen_accuracy, frozen_interval), (adapted_accuracy, adapted_interval) = (
+            accuracy([both, own], LEVEL) for own in (frozen, adapted)
+        )
+        return replace(
+            measured,
+            frozen_accuracy=frozen_accuracy,
+            frozen_interval=frozen_interval,
+            adapted_accuracy=adapted_accuracy,
+            adapted_interval=adapted_interval,
+            accuracy_is_measured=True,
+        )
 
     def _labelled_sample(self, labels: Mapping[int, int | None]) -> tuple[Example, ...]:
         """The examples up to the last that has a label."""
@@ -131,7 +162,18 @@ class Assessment:
 
     @property
     def headline(self) -> str:
-        """The verdict in a sentence."""
+        """The verdict in a sentence, unless much is lost whatever it is. Then that comes first."""
+        best = max(self.frozen_accuracy or 0, self.adapted_accuracy or 0)
+        if self.source_accuracy is None or not best or self.source_accuracy - best < MUCH_LOST:
+            return self._verdict_sentence
+        loss = (
+            f"Label images from here and teach or retrain the model: it has fallen from {self.source_accuracy:.0f}% to "
+            f"about {best:.0f}%, and adapting does not bring that back."
+        )
+        return f"{loss} {self._verdict_sentence}".replace("Leave the model as it is", "Until then, leave it as it is")
+
+    @property
+    def _verdict_sentence(self) -> str:
         if self.verdict == "unsure":
             return f"Unsure: these {'labels' if self.labelled else 'images'} do not show whether adapting helps."
         if self.verdict == "adapt":
@@ -152,9 +194,11 @@ class Assessment:
                 "{:.0f} to {:.0f}".format(*ends) for ends in (self.frozen_interval, self.adapted_interval)
             )
             found.append(
-                f"Estimated accuracy is {self.frozen_accuracy:.0f}% frozen ({frozen}) and "
-                f"{self.adapted_accuracy:.0f}% adapted ({adapted})."
+                f"{'Measured' if self.accuracy_is_measured else 'Estimated'} accuracy is {self.frozen_accuracy:.0f}% "
+                f"frozen ({frozen}) and {self.adapted_accuracy:.0f}% adapted ({adapted})."
             )
+        if self.source_accuracy is not None:
+            found.append(f"On the source images it is {self.source_accuracy:.0f}%.")
         if self.gain_interval and self.disagreement:
             basis = f"Measured on {self.labelled} labels, the" if self.labelled else "The"
             low, high = (f"{bound:+z.1f}".replace("-", "−") for bound in self.gain_interval)

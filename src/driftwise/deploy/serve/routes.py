@@ -1,6 +1,7 @@
 """The server's HTTP routes."""
 
 import asyncio
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -55,6 +56,15 @@ def _stream_routes(batcher: Batcher, admission: Admission) -> APIRouter:
         with admission.place(name) as place:
             reply = await asyncio.wrap_future(batcher.predict(name, [await admission.body(request, place)]))
         return JSONResponse(reply.rows[0])
+
+    @routes.post("/streams/{name:path}/teach")
+    async def teach(name: str, request: Request) -> Response:
+        if len(labels := request.query_params.getlist("class")) != 1:
+            raise Refusal(400, "Name the image's class once, as in /streams/NAME/teach?class=cat.")
+        with admission.place(name := stream_name(name)) as place:
+            lesson = partial(service.teach, await admission.body(request, place), labels[0])
+            await asyncio.wrap_future(batcher.apply(name, lesson))
+        return JSONResponse({"taught": name, "class": labels[0]})
 
     @routes.get("/streams")
     async def list_streams() -> Response:

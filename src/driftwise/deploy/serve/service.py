@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from driftwise.data.classes import class_number
 from driftwise.data.masks import encode_mask
 from driftwise.deploy.adaptation import Adaptation
-from driftwise.deploy.rows import health_fields, plain
+from driftwise.deploy.rows import RowOptions, health_fields, plain
+from driftwise.deploy.serve.decoding import model_input
 from driftwise.deploy.serve.limits import Limits, Refusal
 from driftwise.deploy.serve.saver import Saver
 from driftwise.deploy.serve.state_folder import StateFolder
 from driftwise.errors import DriftwiseError
 from driftwise.models import Classifier
-from driftwise.tasks.detection import MIN_SCORE
 from driftwise.tasks.placement import Placement
 
 
@@ -59,9 +60,10 @@ class Service:
         folder: StateFolder,
         limits: Limits,
         save_seconds: float,
-        min_score: float = MIN_SCORE,
+        form: RowOptions | None = None,
     ) -> None:
-        self.model, self.folder, self.limits, self._min_score = model, folder, limits, min_score
+        self.model, self.folder, self.limits, self._form = model, folder, limits, form or RowOptions()
+        self._form.columns(model.task)
         self.adapter, images = folder.open(model, how, limits.streams)
         self.adapter.streams.limit = limits.streams
         self.records = {name: Record(images[name], health_fields(own)) for name, own in self.adapter.streams.items()}
@@ -89,6 +91,18 @@ class Service:
         self.adapter.streams[name].reset()
         self._changed(name, 0)
         self.saver.save(name)
+
+    def teach(self, file: bytes, label: str, name: str) -> None:
+        """Returns once the label is on disk."""
+        if self.model.dense:
+            raise Refusal(400, f"Only a single-label classifier can be taught, and this is for {self.model.task}.")
+        self.check_room(name)
+        number = class_number(label, self.model.classes or [*map(str, range(max(self.model.num_classes, 2)))])
+        self.adapter.teach(model_input([file], self.model.preprocessing, self.limits)[0], [number], name)
+        self._changed(name, self.records[name].images if name in self.records else 0)
+        self.saver.save(name)
+        if name in self.saver.failing:
+            raise Refusal(500, "The label is in use, but cannot be saved yet. The server's log has the cause.")
 
     def drop(self, name: str) -> None:
         self.record(name)
@@ -138,7 +152,7 @@ class Service:
             self.saver.note_change(name)
         task, rows = self.adapter.task, []
         for index, placement in enumerate(step.placements):
-            row = task.located_row(task.take(answer, [index], count), self.model.classes, placement, self._min_score)
+            row = self._form.row(task, task.take(answer, [index], count), self.model.classes, placement)
             if row is None:
                 raise Refusal(500, "The model's output is not finite. Reset the stream, and serve with --guard.")
             if "mask" in row:

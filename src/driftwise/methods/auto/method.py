@@ -31,12 +31,13 @@ from driftwise.methods.auto.evidence import ClassMix
 from driftwise.methods.auto.folding import fold_input_stage
 from driftwise.methods.auto.input_shift import InputShift
 from driftwise.methods.auto.own_reference import OwnScreen, OwnShift
-from driftwise.methods.auto.pieces import STATUSES, Pass, Pieces
+from driftwise.methods.auto.pieces import STATUSES, Pass
 from driftwise.methods.auto.plan import Plan
 from driftwise.methods.auto.schedule import Schedule
 from driftwise.methods.auto.stage import AnswerStage, InputStage, Setting, Stage
 from driftwise.methods.auto.stages import STAGES
 from driftwise.methods.auto.stream_screen import StreamScreen
+from driftwise.methods.auto.teaching import Teaching
 from driftwise.methods.auto.window import Pool
 from driftwise.tasks import MultiLabel
 
@@ -44,7 +45,7 @@ _LONGEST_POOL, _LONGEST_DENSE_POOL = 400, 4
 """Images that the layers' statistics rest on. A dense frame holds thousands of samples."""
 
 
-class Auto(Pieces):
+class Auto(Teaching):
     """Undoes a shift that neither chance nor the mix of classes explains, where an audit finds that this helps.
 
     It trains nothing.
@@ -182,7 +183,9 @@ class Auto(Pieces):
                 begun[name] = (watched := plan.watch(x)), None
                 if watched.is_busy:
                     continue
-                images[name], aligned, whole = plan.corrected_input(x, watched, self.candidates.followed)
+                images[name], aligned, whole = plan.corrected_input(
+                    x, watched.picture, watched.frames.colour, self.candidates.followed
+                )
                 if own := self.alignment:
                     tables.append((own.table(whole) if aligned else own.original)[:, None].expand(-1, len(x), -1))
         if images:
@@ -202,9 +205,8 @@ class Auto(Pieces):
             self.candidates.follow(self.audit.choice)
 
     def describe(self) -> Description:
-        return replace(
-            super().describe(), stages=tuple(stage.title for stage in self.all_stages) if self.shapes else ()
-        )
+        stages = [each for each in self.all_stages if each is not self.taught or each.acts] if self.shapes else []
+        return replace(super().describe(), stages=tuple(stage.title for stage in stages))
 
     def prefers_channels_last(self) -> bool:
         return len(self.network.norms) > len(self.outputs)
@@ -214,7 +216,8 @@ class Auto(Pieces):
             return []
         *used, aligned, _ = self.parts_of(self.candidates.followed)
         chosen = zip((*self.input_stages, self.alignment), (*used, aligned), strict=True)
-        return [stage for stage, acts in (*chosen, *((s, s.acts) for s in self.answer_stages)) if stage and acts]
+        later = ((stage, stage and stage.acts) for stage in (*self.answer_stages, self.taught))
+        return [stage for stage, acts in (*chosen, *later) if stage and acts]
 
     def status(self) -> Status:
         return STATUSES[int(self.status_number()[0])] if self.shapes else "steady"

@@ -21,10 +21,12 @@ from driftwise.methods.auto.overlay import Overlay
 from driftwise.methods.auto.schedule import Schedule
 from driftwise.methods.auto.stage import AnswerStage, InputStage, Stage
 from driftwise.methods.auto.stream_screen import StreamScreen
+from driftwise.methods.auto.taught_labels import TaughtLabels
 from driftwise.methods.auto.window import Pool
 
 STATUSES: tuple[Status, ...] = ("steady", "adapting", "holding back")
 _INFINITE_LOGIT = 100.0
+_OTHERWISE_CORRECTED = 0.25
 
 
 class Pass(NamedTuple):
@@ -67,6 +69,10 @@ class Pieces(Adapter):
     @property
     def alignment(self) -> Alignment | None:
         return getattr(self.stages, Alignment.name, None)
+
+    @property
+    def taught(self) -> TaughtLabels | None:
+        return getattr(self.stages, TaughtLabels.name, None)
 
     @property
     def learns_from_passes(self) -> bool:
@@ -155,8 +161,8 @@ class Pieces(Adapter):
     def status_number(self) -> tuple[Tensor]:
         """Its place in `STATUSES`."""
         corrects = self.candidates.followed > 0
-        for stage in self.answer_stages:
-            corrects = corrects if stage.gives_context else corrects | stage.acts
+        for stage in (*(each for each in self.answer_stages if not each.gives_context), self.taught):
+            corrects = corrects | stage.acts if stage else corrects
         return (torch.where(corrects, 1, 2 * self.candidates.simplest[-1].sign()),)
 
     # Forward passes.
@@ -264,6 +270,18 @@ class Pieces(Adapter):
     @captured
     def move_answers(self, stage: int, *arguments: Tensor) -> tuple[Tensor]:
         return (self.answer_stages[stage](*arguments),)
+
+    def label_weights(self) -> Tensor:
+        """How far each taught label still holds: its image is of the recent kind, and was corrected as they are."""
+        assert self.taught
+        descriptions, was_corrected = self.taught.conditions[:, :-1], self.taught.conditions[:, -1] > 0
+        is_alike = was_corrected == (self.candidates.followed > 0)
+        return self._screen.kinship(descriptions) * torch.where(is_alike, 1, _OTHERWISE_CORRECTED)
+
+    def move_taught(self, logits: Tensor, features: Tensor, usable: Tensor, foreign: Tensor) -> tuple[Tensor]:
+        """Not captured, since the stage's tensors grow."""
+        assert self.taught
+        return (self.taught(logits, features, usable * ~foreign, self.label_weights()),)
 
     @captured
     def hold_answers(self, closes: bool, *columns: Tensor) -> tuple[Tensor, ...]:

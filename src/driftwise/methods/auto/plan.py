@@ -9,7 +9,9 @@ from torch import Tensor
 from driftwise.core.execution.flow import Flow
 from driftwise.core.step import FrozenPass, Grounds, Step
 from driftwise.methods.auto.pieces import Pass, Pieces
+from driftwise.methods.auto.stage import AnswerStage
 from driftwise.methods.auto.stream_screen import Frames
+from driftwise.methods.auto.taught_labels import TaughtLabels
 
 
 class Watched(NamedTuple):
@@ -56,25 +58,25 @@ class Plan:
         chosen, frozen = flow.either(
             watched.is_busy,
             lambda: self._busy(x, watched),
-            lambda: (ready or self._pass(x, watched, auto.candidates.followed), None),
+            lambda: (ready or self.candidate_pass(x, watched.picture, frames.colour, auto.candidates.followed), None),
         )
         logits, grounds, block = self._answer(chosen, frames) if auto.answers else (chosen.logits, None, None)
         return Step(logits, chosen.output, frozen=frozen, grounds=grounds, block=block)
 
-    def corrected_input(self, x: Tensor, watched: Watched, candidate: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def corrected_input(self, x: Tensor, picture: Tensor, colour: Tensor, candidate: Tensor) -> tuple[Tensor, ...]:
         """The candidate's input, and whether it moves any layer's statistics, and those of all."""
         *used, aligned, whole = self.flow(self.auto.parts_of, candidate)
-        if self.auto.overlay and watched.picture is not x:
+        if self.auto.overlay and picture is not x:
             gets_picture = self.flow(self.auto.gets_picture, candidate)[0]
-            (x,) = self.flow.either(gets_picture, partial(tuple, [watched.picture]), partial(tuple, [x]))
+            (x,) = self.flow.either(gets_picture, partial(tuple, [picture]), partial(tuple, [x]))
         for stage, is_used in enumerate(used):
-            correct = partial(self.flow, self.auto.correct_input, stage, x, watched.frames.colour)
+            correct = partial(self.flow, self.auto.correct_input, stage, x, colour)
             (x,) = self.flow.either(is_used, correct, partial(tuple, [x]))
         return x, aligned, whole
 
-    def _pass(self, x: Tensor, watched: Watched, candidate: Tensor) -> Pass:
+    def candidate_pass(self, x: Tensor, picture: Tensor, colour: Tensor, candidate: Tensor) -> Pass:
         auto, flow = self.auto, self.flow
-        x, aligned, whole = self.corrected_input(x, watched, candidate)
+        x, aligned, whole = self.corrected_input(x, picture, colour, candidate)
         plain = partial(flow, auto.plain_pass, x)
         return Pass.of(
             *(flow.either(aligned, partial(flow, auto.aligned_pass, x, whole), plain) if auto.alignment else plain())
@@ -86,7 +88,7 @@ class Plan:
         due, learns = flow(auto.take_due, watched.is_due, frames.novelty, frames.familiar)
 
         def learn() -> Pass:
-            corrected, *_ = self.corrected_input(x, watched, auto.candidates.last)
+            corrected, *_ = self.corrected_input(x, watched.picture, frames.colour, auto.candidates.last)
             # While it corrects nothing, it is also the frozen model's pass, which the monitor watches.
             monitored = bool(auto.monitor and due[0] and not auto.candidates.simplest[-1])
             return Pass.of(*flow(auto.learning_pass, corrected, frames.novelty, frames.familiar, monitored))
@@ -96,7 +98,7 @@ class Plan:
 
         def output(candidate: Tensor) -> Scored:
             is_given, is_frozen = flow(auto.which_pass, candidate, given)
-            run = partial(self._pass, x, watched, candidate)
+            run = partial(self.candidate_pass, x, watched.picture, frames.colour, candidate)
             if auto.monitor:
                 run = partial(flow.either, is_frozen, lambda: Pass.of(*flow(auto.plain_pass, x, True)), run)
             whole = flow.either(is_given, lambda: learnt, run) if learnt else run()
@@ -137,7 +139,12 @@ class Plan:
         auto, flow = self.auto, self.flow
         logits, features, usable = flow(auto.to_answer, chosen.logits, chosen.features, frames.familiar, frames.foreign)
         shared, each = (frames.novelty, usable, features), [logits]
-        for number, stage in enumerate(auto.answer_stages):
+        number = 0
+        for stage in auto.all_stages:
+            if isinstance(stage, TaughtLabels) and stage.count:
+                (each[-1],) = flow(auto.move_taught, each[-1], features, usable, frames.foreign)
+            if not isinstance(stage, AnswerStage):
+                continue
             learn = partial(flow.when, frames.closes, partial(flow, auto.learn_answers, number, *shared, each[-1]))
             move = partial(flow, auto.move_answers, number, each[-1], features, usable, frames.foreign)
             if not stage.gives_context:
@@ -145,6 +152,7 @@ class Plan:
             each += flow.either(stage.acts, move, partial(tuple, each[-1:]))
             if stage.gives_context:
                 learn()
+            number += 1
         flow.when(frames.holds, lambda: flow(auto.hold_answers, False, *shared, *each))
         block = flow.when(frames.closes, lambda: flow(auto.hold_answers, True, *shared, *each))
         (answers,) = flow(auto.moved_by, chosen.logits, logits, each[-1])

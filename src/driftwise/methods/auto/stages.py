@@ -6,5 +6,6 @@ from driftwise.methods.auto.colour import Colour
 from driftwise.methods.auto.input_filter import InputFilter
 from driftwise.methods.auto.label_memory import LabelMemory
 from driftwise.methods.auto.stage import Stage
+from driftwise.methods.auto.taught_labels import TaughtLabels
 
-STAGES: tuple[type[Stage], ...] = (Colour, InputFilter, Alignment, ClassMeans, LabelMemory)
+STAGES: tuple[type[Stage], ...] = (Colour, InputFilter, Alignment, ClassMeans, TaughtLabels, LabelMemory)

@@ -96,8 +96,7 @@ class StreamScreen(Screen):
         usable = ~(dead | noise)
         colour, power, description = self._columns(x, spectrum)
         novelty = self._novelty(spectrum.layout, usable) if spectrum else usable.to(x.dtype)
-        deviations = self.window.deviations(description).square()
-        foreign = (deviations @ self.emphasis > _FOREIGN) & usable
+        foreign = (self._distances(description) > _FOREIGN) & usable
         familiar = (usable ^ foreign).to(x.dtype)
         # The foreign images after which no familiar one came.
         latest = (foreign & (familiar.cumsum(0) == (known := familiar.sum()))).to(x.dtype)
@@ -115,6 +114,19 @@ class StreamScreen(Screen):
         self.held.copy_(held.masked_fill(closes, 0))
         columns = novelty * familiar, familiar, usable & (familiar == 0), colour, power, description
         return Frames(*columns, restart, is_used ^ closes, closes)
+
+    def described(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each frame's colour and description. It changes nothing."""
+        sampler = self.sampler_for(x)
+        colour, _, description = self._columns(x, sampler.analyse(sampler.sample(x)) if sampler else None)
+        return colour, description
+
+    def kinship(self, descriptions: Tensor) -> Tensor:
+        """From 1 for an image of the window's kind to 0 for a foreign one."""
+        return (2 - 2 / _FOREIGN * self._distances(descriptions)).clamp(0, 1)
+
+    def _distances(self, descriptions: Tensor) -> Tensor:
+        return self.window.deviations(descriptions).square() @ self.emphasis
 
     @staticmethod
     def _columns(x: Tensor, spectrum: Spectrum | None) -> tuple[Tensor, Tensor, Tensor]:

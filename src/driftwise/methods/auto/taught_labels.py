@@ -1,0 +1,144 @@
+"""Learning from a few labelled images: a Gaussian process on the features predicts how the answers err."""
+
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from driftwise.core.state import Stored
+from driftwise.methods.auto.stage import Setting, Stage
+
+MOST_LABELS = 256
+"""The latest are kept."""
+_WIDTH, _RECENT, _NEIGHBOURS = 256, 256, 5
+"""Features are folded into the first many numbers. An answer is averaged with its neighbours among recent images."""
+_TEMPERATURE = 0.75
+"""In standard deviations of the logits. Under a shift, a model is far too sure of itself."""
+_NOISE = 0.3
+"""The variance of a label, against about 2 of the kernel."""
+_LEAST_PROBABILITY = 0.02
+_TRUST, _TRUST_PER_ERROR, _MOST_TRUST = 0.7, 0.3, 1.5
+"""The correction's weight, and what each standard error of its gain on the labels adds to that."""
+_HALF_TRUSTED = 6
+"""Labels. Fewer mostly show which classes happened to be drawn."""
+_ANSWERED_RIGHT = 0.1, 0.25
+"""The share of the labelled images that the stream must have answered rightly, for any trust and for all. Labels only
+of mistakes would teach that every answer is wrong."""
+
+
+class TaughtLabels(Stage):
+    """Its tensors are empty until the first label, so that a stream without any pays nothing for them."""
+
+    name, title = "taught", "taught labels"
+    export_note = "What auto was taught is left out. `driftwise export --adaptive` keeps it."
+    _OF_LABELS = ("points", "logits", "labels", "were_right", "conditions")
+    stored = Stored(
+        *("acts", *_OF_LABELS, "recent_points", "recent_logits"),
+        *("weights", "centre", "coefficients", "temperature", "trust"),
+    )
+
+    @staticmethod
+    def suits(setting: Setting) -> bool:
+        return not setting.dense and len(setting.answer) == 1
+
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+
+        def empty() -> Tensor:
+            return nn.Buffer(setting.shapes.zeros(0))
+
+        self.points, self.logits, self.labels, self.were_right, self.conditions = (empty() for _ in self._OF_LABELS)
+        self.recent_points, self.recent_logits = empty(), empty()
+        self.weights, self.centre, self.coefficients, self.temperature, self.trust = (empty() for _ in range(5))
+
+    @property
+    def count(self) -> int:
+        return len(self.labels)
+
+    @property
+    def has_only_mistakes(self) -> bool:
+        return self.count > 2 * _HALF_TRUSTED and float(self.were_right.mean()) <= _ANSWERED_RIGHT[0]
+
+    def add(self, logits: Tensor, features: Tensor, labels: Tensor, conditions: Tensor, weights: Tensor) -> None:
+        """`weights` say how far each earlier label fits the stream's condition. Call `fit` afterwards."""
+        points = _folded(features)
+        if not self.count:
+            self.recent_points.data = points.new_zeros(_RECENT, points.shape[1])
+            self.recent_logits.data = logits.new_zeros(_RECENT, logits.shape[1])
+        answers = self._moved(logits, points, weights) if self.count else logits
+        rows = points, logits, labels, answers.argmax(1) == labels, conditions
+        for name, new in zip(self._OF_LABELS, rows, strict=True):
+            held = getattr(self, name)
+            held.data = torch.cat([held, new.to(held)])[-MOST_LABELS:].clone()
+
+    def fit(self, weights: Tensor) -> None:
+        self.weights.data = weights = weights.clamp(min=1e-4)
+        seen = self.recent_points.abs().amax(1).sign()
+        self.centre.data = (self.recent_points.sum(0) + weights @ self.points) / (seen.sum() + weights.sum())
+        # A class that the model rules out is no part of the spread.
+        spreads = self.logits.where(self.logits > self.logits.amax(1, keepdim=True) - 90, self.logits.median()).std(1)
+        self.temperature.data = _TEMPERATURE * spreads.mean()[None] + 1e-6
+        before = (self.logits / self.temperature).softmax(1)
+        truth = F.one_hot(self.labels.long(), before.shape[1]).to(before)
+        factor = torch.linalg.cholesky(self._kernel(self.points, before) + (_NOISE / weights).diag())
+        self.coefficients.data = torch.cholesky_solve(truth - before, factor).contiguous()
+        # What the earlier labels alone say of each image, so that each label judges before it teaches.
+        after = truth - factor.diag()[:, None] * torch.linalg.solve_triangular(factor, truth - before, upper=False)
+        gains = weights * (_margin(after, truth) - _margin(before, truth))
+        errors, count = gains.sum() / (gains.square().sum() + _NOISE).sqrt(), weights.sum()
+        least, enough = _ANSWERED_RIGHT
+        is_sample = (((weights @ self.were_right - 0.5) / count - least) / (enough - least)).clamp(0, 1)
+        is_many = count.square() / (count.square() + _HALF_TRUSTED**2)
+        self.trust.data = ((_TRUST + _TRUST_PER_ERROR * errors).clamp(0, _MOST_TRUST) * is_many * is_sample)[None]
+        self.acts.copy_(self.trust[0] > 0)
+
+    def forward(self, logits: Tensor, features: Tensor, usable: Tensor, weights: Tensor) -> Tensor:
+        points = _folded(features)
+        moved = self._moved(logits, points, weights)
+        self.recent_points.copy_(torch.cat([self.recent_points, points * usable[:, None]])[-_RECENT:])
+        self.recent_logits.copy_(torch.cat([self.recent_logits, logits])[-_RECENT:])
+        return torch.where(usable[:, None] > 0, moved, logits)
+
+    def _moved(self, logits: Tensor, points: Tensor, weights: Tensor) -> Tensor:
+        trust = self.trust * (weights.minimum(self.weights).sum() / self.weights.sum())
+
+        def corrected(points: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+            before = (logits / self.temperature).softmax(1)
+            return before, before + trust * (self._kernel(points, before) @ self.coefficients)
+
+        before, after = corrected(points, logits)
+        likeness = self._directions(points) @ self._directions(self.recent_points).T
+        likeness, rows = (likeness * self.recent_points.abs().amax(1).sign()).topk(_NEIGHBOURS)
+        theirs = corrected(*(each.index_select(0, rows.flatten()) for each in (self.recent_points, self.recent_logits)))
+        after = after + 2 * trust * (theirs[1].unflatten(0, (-1, _NEIGHBOURS)) * likeness.relu()[..., None]).mean(1)
+        ratio = after.clamp(min=_LEAST_PROBABILITY) / before.clamp(min=_LEAST_PROBABILITY)
+        return logits + self.temperature * ratio.log()
+
+    def _kernel(self, points: Tensor, probabilities: Tensor) -> Tensor:
+        """With the labelled images. Its terms learn the mix of classes, a linear head, local errors and confusions."""
+        cosines = self._directions(points) @ self._directions(self.points).T
+        alike = probabilities @ (self.logits / self.temperature).softmax(1).T
+        return 0.1 + cosines + 0.5 * (3 * (cosines - 1)).exp() + 0.7 * alike
+
+    def _directions(self, points: Tensor) -> Tensor:
+        return F.normalize(points - self.centre)
+
+
+def _folded(features: Tensor) -> Tensor:
+    """A count sketch, which keeps angles about as they are."""
+    if (width := features.shape[1]) <= _WIDTH:
+        return F.normalize(features)
+    signs = features.new_tensor(_signs(width))
+    return F.pad(F.normalize(features) * signs, (0, -width % _WIDTH)).unflatten(1, (-1, _WIDTH)).sum(1)
+
+
+@cache
+def _signs(width: int) -> tuple[int, ...]:
+    """They look random, and are the same on every machine."""
+    return tuple(1 - 2 * (place * place * 2654435761 // 8192 % 2) for place in range(width))
+
+
+def _margin(probabilities: Tensor, truth: Tensor) -> Tensor:
+    """From -1 for a clearly wrong answer to 1 for a clearly right one. Being surer of a right answer is no gain."""
+    return (5 * ((probabilities * truth).sum(1) - (probabilities - 9 * truth).amax(1))).tanh()
