@@ -91,7 +91,7 @@ def test_imagenets_usual_list_keeps_ids_and_synonyms(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "text", "message"),
-    [("a.txt", "\n", "no class names"), ("a.txt", "1 cat\n2 dog\n", "0 to 1"), ("a.json", "[cat]", "line 1")],
+    [("a.txt", "\n", "no class names"), ("a.txt", "1 cat\n3 dog\n", "without a gap"), ("a.json", "[cat]", "line 1")],
 )
 def test_bad_class_files_are_explained(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
@@ -140,7 +140,7 @@ def test_a_class_may_be_called_as_a_heading_is(tmp_path, text):
         ("a.csv", "id,name,colour\n0,cat,red\n1,,blue\n", "line 3, has an empty"),
         ("a.csv", 'id,name,note\n0,cat,"big\n1,dog,x\n', "line 2: a quote"),
         ("a.csv", "id,rank,name\n0,1,cat\n1,0,dog\n", "several columns"),
-        ("a.csv", "id,name\n1,cat\n2,dog\n", "0 to 1"),
+        ("a.csv", "id,name\n2,cat\n3,dog\n", "from 0 or 1"),
         ("a.json", '{"0": "cat", "1": "dog", "1": "fox"}', "key twice"),
         ("data.yaml", "nc: 2\nnames: [cat, dog]\n", "one name a line"),
     ],

@@ -139,7 +139,7 @@ def save_xml(old, new):
     [
         ("segmentation", save_mask(MASK[:-1]), r"night.0\.png is 32×23, and its image 32×24"),
         ("segmentation", save_mask(MASK + 1), r"night.0\.png has the class 4, which the model lacks.*--ignore 4"),
-        ("segmentation", save_mask(MASK, format="JPEG"), r"night.0\.png: it is no PNG"),
+        ("segmentation", save_mask(MASK, format="JPEG"), r"night.0\.png is a JPEG"),
         ("segmentation", lambda folder: (folder / "masks/night/1.png").unlink(), r"night.1\.png has no mask"),
         ("detection", lambda folder: (folder / "Annotations/day/2.xml").unlink(), r"day.2\.png has no annotation"),
         ("detection", save_xml("green", "pink"), r"night.0\.xml, has the class 'pink'"),
@@ -154,7 +154,7 @@ def test_bad_annotations_are_named(folder, task, damage, message):
         truths(folder, task)
 
 
-@pytest.mark.parametrize("shape", [None, [[1, 2, 3, 4]], {"size": [24, 32], "counts": [5, 9000]}, "text"])
+@pytest.mark.parametrize("shape", [None, [[1, 2, 3, 4, 5, 6, 7]], {"size": [24, 32], "counts": [5, 9000]}, "text"])
 def test_a_damaged_region_is_named(folder, shape):
     shutil.rmtree(folder / "masks")
     shutil.rmtree(folder / "Annotations")

@@ -79,7 +79,7 @@ def test_the_training_split_is_the_source(tmp_path):
         ({"line": LINE + "1 0.5 0.25 0.5 0.25 0.9"}, "Line 2 .* has 6 values"),
         ({"line": "car 0.5 0.25 0.5 0.25"}, "no number"),
         ({"line": "0.5 0.25 0.5 0.25 1"}, "class's number"),
-        ({"line": "2 0.5 0.25 0.5 0.25"}, "class names end at 1"),
+        ({"line": "2 0.5 0.25 0.5 0.25"}, "class names lack it"),
         ({"described": "val: images/val\n"}, "does not name its classes"),
         ({"described": "val: images/val\nnc: 3\n" + NAMES}, "nc: 3"),
         ({"described": "val: images/val\nnames:\n  0: car\n  0: bus\n"}, "twice"),

@@ -51,7 +51,7 @@ def test_a_shift_that_adapting_undoes_gets_adapt(noisy):
     assert noisy.adapted_interval[0] < noisy.adapted_accuracy < noisy.adapted_interval[1]
     assert noisy.gain == pytest.approx(noisy.adapted_accuracy - noisy.frozen_accuracy)
     assert 0 <= noisy.gain_interval[0] <= noisy.gain <= noisy.gain_interval[1] <= noisy.disagreement
-    assert str(noisy).startswith("Adapt: auto gains about")
+    assert "Adapt: auto gains about" in noisy.headline
 
 
 def test_unshifted_images_get_leave():
@@ -210,12 +210,11 @@ def test_repeats_of_a_picture_add_no_evidence():
         (rows(count=60), {}, "60 images are too few", "unsure"),
         (rows(novelty=0.05), {}, "count as about 20", "unsure"),
         (rows(unfamiliar=1), {}, "unlike any", "unsure"),
-        (rows(differ=0.1), {}, "how sure the model is", "unsure"),
         (rows(), {"images": 20}, "20 source images are too few", "unsure"),
         (rows(), {"mistakes": 3}, "too little to calibrate", "unsure"),
-        (rows(), {"accuracy": 1.0}, "memorised", "adapt"),
+        (rows(), {"accuracy": 0.3}, "only 30%", "unsure"),
         (rows(), {"labelled": False}, "have no labels", "adapt"),
-        (rows(), {"separation": 0.55}, "margins say little", "adapt"),
+        (rows(), {"classes": (0,)}, "of every class", "unsure"),
     ],
 )
 def test_weak_evidence_widens_the_interval_and_says_why(given, facts, reason, verdict):
@@ -279,7 +278,8 @@ def test_other_heads_and_unlabelled_source_images_get_estimates(head):
 def test_a_dense_model_gets_a_verdict_and_no_accuracy(kind):
     images = dense_models.pictures(10, 32, 32)
     same = driftwise.assess(dense_models.build(kind), data=images, method="source", batch_size=1)
-    assert (same.verdict, same.disagreement, same.adapted_accuracy, same.to_label) == ("leave", 0, None, [])
+    assert (same.disagreement, same.adapted_accuracy, same.to_label) == (0, None, [])
+    assert same.verdict == {"fcn": "leave", "retinanet": "unsure"}[kind]  # The untrained detector finds nothing.
     result = driftwise.assess(dense_models.build(kind), source=images[:4], data=list(0.2 * images), batch_size=2)
     assert result.images == 10 and result.task != "classification" and result.gain is None
 

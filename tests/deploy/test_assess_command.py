@@ -59,11 +59,12 @@ def give_back(out, rows, encoding="utf-8", **style):
 
 def test_the_files_hold_the_verdict_and_what_to_label(out):
     result = result_in(out)
-    assert (result["version"], result["verdict"], result["images"], result["left_out"]) == (1, "adapt", 140, 1)
+    assert (result["version"], result["verdict"], result["images"], result["left_out"]) == (2, "adapt", 140, 1)
     assert [(part["name"], part["images"]) for part in result["by_folder"]] == [(HOSTILE, 70), ("yard", 70)]
     assert "broken.png" in result["notes"][-1]
     rows = filled(out)
-    assert len(rows) == 30 and all((out / row["picture"]).is_file() and row["either"] < row["or"] for row in rows)
+    assert len(rows) == 30 and all((out / row["picture"]).is_file() for row in rows)
+    assert sum(row["either"] < row["or"] for row in rows) == 18 and sum(not row["either"] for row in rows) == 12
     assert {row["item"].partition("/")[0] for row in rows} == {f"'{HOSTILE}", "yard"}
     names = {"driftwise": driftwise, "model": trained_net(), "source": source_data()}
     exec(result["switch_on"], names)
@@ -75,7 +76,7 @@ def test_the_page_leads_with_the_verdict_and_names_stay_text(out):
     parser = HTMLParser()
     parser.handle_data, parser.handle_starttag = texts.append, lambda _, found: attributes.update(dict(found))
     parser.feed(page := (out / "assessment.html").read_text(encoding="utf-8"))
-    assert "<h1>Adapt: auto gains about" in page and page.count("data:image/jpeg") == 30
+    assert "Adapt: auto gains about" in page.partition("</h1>")[0] and page.count("data:image/jpeg") == 18
     assert HOSTILE in texts and "onclick" not in attributes
 
 
@@ -87,7 +88,7 @@ def test_the_filled_table_gives_the_measured_gain_however_it_is_saved(out, capsy
         (row["label"] == "abcde"[each["adapted"]]) - (row["label"] == "abcde"[each["frozen"]])
         for row, each in zip(rows, first["examples"], strict=True)
     )
-    assert measured["labelled"] == 30 and measured["gain"] == pytest.approx(first["disagreement"] * net / 30)
+    assert measured["labelled"] == 30 and measured["gain"] == pytest.approx(first["disagreement"] * net / 18)
     assert "Measured on 30 labels" in (out / "assessment.html").read_text(encoding="utf-8")
     assert "Adapt: auto" in capsys.readouterr().out
     retyped = [
@@ -101,7 +102,7 @@ def test_the_filled_table_gives_the_measured_gain_however_it_is_saved(out, capsy
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"label": "cow"}, "line 2: the model has no class called 'cow'"),
+        ({"label": "cow"}, "line 2: The model has no class called 'cow'"),
         ({"label": "1"}, "no class called '1'"),
         ({"item": "other.png"}, "not 'other.png'"),
         ({"number": "31"}, "1 to 30"),

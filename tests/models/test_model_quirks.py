@@ -17,7 +17,8 @@ X = source_data()[0][:4]
 
 
 def test_siglip_without_a_named_architecture_is_zero_shot_and_gets_whole_prompts():
-    assert _maker("siglip", config := transformers.SiglipConfig()).__name__.endswith("ZeroShotImageClassification")
+    config = transformers.SiglipConfig()
+    assert _maker("siglip", config).__name__.endswith("ZeroShotImageClassification")
 
     class Tokenizer:
         pad_token = "<pad>"

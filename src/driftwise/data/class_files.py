@@ -97,7 +97,8 @@ def _listed_names(text: str, path: Path, column: str | None) -> dict[int, str]:
         raise _which_column(path, listing(filled[:1]))
     tables = [[split_line(line, each) for line in filled] for each in SEPARATORS]
     if len(filled) == 1:
-        return dict(enumerate(max((table[0] for table in tables), key=len)))
+        in_one_line: list[str] = max((table[0] for table in tables), key=len)
+        return dict(enumerate(in_one_line))
     for table, at in product([*tables, [re.split(r":? +|:", line, maxsplit=1) for line in filled]], (0, 1)):
         pairs = [(n, row[1 - at]) for row in table if len(row) == 2 and (n := whole_number(row[at])) is not None]
         if pairs and len(pairs) == len(table) and (min(pairs)[0] <= 1 or at == 0):

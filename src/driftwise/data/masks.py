@@ -16,7 +16,6 @@ from driftwise.data.class_files import class_file, read_class_table
 from driftwise.data.image_files import loaded, note_unclear_turn, orientation_of, turned
 from driftwise.data.images import check_size
 from driftwise.data.readers import cityscapes
-from driftwise.data.readers.common import suffix
 from driftwise.data.text import read_text, tidy
 from driftwise.errors import DriftwiseError
 
@@ -25,7 +24,6 @@ Reading = Literal["numbers", "colours", "black and white"]
 """What the grey values of a data set's masks are. With "colours", they stand in the table of colours."""
 
 _FORMATS = ("PNG", "BMP", "GIF", "PPM", "TIFF", "JPEG")
-_JPEG = (".jpg", ".jpeg", ".jfif")
 _VOC_BORDER = (224, 224, 192)
 _DARK = 64
 
@@ -37,7 +35,8 @@ class MaskFile(Annotation):
     image: Path
 
     def read(self, size: tuple[int, int]) -> np.ndarray:
-        mask = _upright(*open_mask(self.file), self.image, size)
+        stored, orientation = open_mask(self.file)
+        mask = _upright(stored, orientation, self.image, size)
         if mask.size[::-1] != size:
             raise DriftwiseError(
                 f"The mask {self.file} is {mask.width}×{mask.height}, and its image {size[1]}×{size[0]}. "
@@ -45,7 +44,7 @@ class MaskFile(Annotation):
             )
         if self.reading == "black and white":
             return self.legend.labels(USUALLY_IGNORED * (np.asarray(mask.convert("L")) > 127), self.file)
-        if suffix(self.file.name) in _JPEG:
+        if stored.format == "JPEG":
             raise DriftwiseError(
                 f"The mask {self.file} is a JPEG file, which changes the values along every border. That is mended "
                 "only in black-and-white masks. Export the masks as PNG."
@@ -67,7 +66,9 @@ def open_mask(path: Path) -> tuple[Image.Image, int]:
     try:
         with path.open("rb") as file, Image.open(file, formats=_FORMATS) as image:
             check_size(*image.size, path)
-            return loaded(image)
+            stored, orientation = loaded(image)
+            stored.format = image.format
+            return stored, orientation
     except DriftwiseError:
         raise
     except Exception as error:  # Pillow's decoders raise many kinds on damaged files.
@@ -85,10 +86,10 @@ def _upright(mask: Image.Image, orientation: int, image: Path, size: tuple[int, 
     return upright if upright.size[::-1] == size else mask
 
 
-def is_black_and_white(greys: np.ndarray, mask: Path) -> bool:
+def is_black_and_white(greys: np.ndarray, is_jpeg: bool) -> bool:
     """From the count of each grey value: whether they are 0 and 255, with strays from compression or resizing."""
-    has_strays = greys[200:].any() if suffix(mask.name) in _JPEG else np.count_nonzero(greys[200:255]) > 2
-    return has_strays and greys[:32].sum() + greys[224:].sum() > 0.9 * greys.sum()
+    has_strays = greys[200:].any() if is_jpeg else np.count_nonzero(greys[200:255]) > 2
+    return bool(has_strays and greys[:32].sum() + greys[224:].sum() > 0.9 * greys.sum())
 
 
 def mask_numbers(image: Image.Image, colours: Colours, path: Path) -> np.ndarray:

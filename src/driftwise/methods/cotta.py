@@ -92,7 +92,7 @@ class CoTTA(Replaying):
 
     def step(self, x: Tensor) -> Tensor:
         unsure = self.settings.augment and float(self.source_confidence(x)) < self.threshold
-        targets = self.averaged_views(x) if unsure else self.teach(x)
+        targets = self.averaged_views(x) if unsure else self.teacher_answer(x)
         self.learn(x, targets)
         return targets
 
@@ -101,7 +101,7 @@ class CoTTA(Replaying):
         return self.frozen(x).softmax(-1).amax(-1).mean()
 
     @captured
-    def teach(self, x: Tensor) -> Tensor:
+    def teacher_answer(self, x: Tensor) -> Tensor:
         return self.teacher(x)
 
     @captured

@@ -44,7 +44,7 @@ def from_transformers(name: str) -> Blueprint:
     with fetching(f"hf:{name}", _REMEDY):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     maker = _maker(name, config)
-    preprocessing, fault, of_masks = None, None, {}
+    preprocessing, fault, of_masks = None, None, dict[str, bool]()
     try:
         preprocessing, of_masks = _read_preprocessing(name, config)
     except Exception as error:  # Each processor has errors of its own for settings that it cannot use.

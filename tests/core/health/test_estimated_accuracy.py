@@ -94,9 +94,8 @@ def test_the_threshold_gives_the_accuracy_on_the_copies_or_less_if_no_other_sour
     features[:, :3] += 0 if memorised else 9 * nn.functional.one_hot(labels)
     logits = torch.randn(300, 3, generator=draws) + nn.functional.one_hot(labels)
     known, estimator = Answers(logits, features, labels), AccuracyEstimator()
-    scores = estimator.fit(known, Copies(known, torch.arange(300)), has_features=True)
-    share = ((scores - estimator.threshold) / estimator.softness).sigmoid().mean()
-    assert share - known.right.float().mean() == pytest.approx(-0.18 if memorised else 0.02, abs=0.03)
+    estimator.fit(known, Copies(known, torch.arange(300)), has_features=True)
+    assert estimator.at_source - known.right.float().mean() == pytest.approx(-0.18 if memorised else 0.02, abs=0.03)
 
 
 def test_a_copy_gets_no_vote_from_its_own_original():

@@ -72,7 +72,7 @@ def _reading(sample: Sequence[Path], colours: Colours, classes: int) -> tuple[Re
     seen = greys.nonzero()[0].tolist()
     if seen and seen[-1] >= classes and all((grey,) * 3 in colours for grey in seen):
         return "colours", False
-    if is_black_and_white(greys, sample[0]):
+    if is_black_and_white(greys, mask.format == "JPEG"):
         return "black and white", True
-    is_one_bit = open_mask(sample[0])[0].mode == "1"  # Its white is the number 1 already.
+    is_one_bit = mask.mode == "1"  # Its white is the number 1 already.
     return "numbers", {*seen, *numbers} - {0} == {USUALLY_IGNORED} and not (colours or is_one_bit)
