@@ -56,7 +56,7 @@ class Health:
     it. input unusable: the latest frames were blank, stuck, not finite or plain noise."""
     estimated_accuracy: float | None = None
     """Of the adapter's answers, in %. It needs a single-label classifier and source data, and is None for a stream's
-    first 20 images and while the input is unusable."""
+    first 20 images and while the input is unusable. It leaves out what taught labels add."""
     accuracy_drop: float | None = None
     """By how many points that lies below the same estimate for the source images. It is the number to alert on."""
 

@@ -156,7 +156,11 @@ class Plan:
         flow.when(frames.holds, lambda: flow(auto.hold_answers, False, *shared, *each))
         block = flow.when(frames.closes, lambda: flow(auto.hold_answers, True, *shared, *each))
         (answers,) = flow(auto.moved_by, chosen.logits, logits, each[-1])
-        return answers, self._grounds(*shared, *each), block and self._grounds(*block)
+        block = block and self._grounds(*block)
+        if block and auto.monitor and auto.taught and auto.taught.count:
+            # The estimate of accuracy rests on the source, and would take every taught answer for a mistake.
+            block = block._replace(answers=block.logits + block.context, out_of_context=block.logits)
+        return answers, self._grounds(*shared, *each), block
 
     def _grounds(self, novelty: Tensor, usable: Tensor, features: Tensor, *each: Tensor) -> Grounds:
         without_context = sum(not stage.gives_context for stage in self.auto.answer_stages)
