@@ -14,11 +14,11 @@ MOST_LABELS = 256
 _WIDTH, _RECENT, _NEIGHBOURS = 256, 256, 5
 """Features are folded into the first many numbers. An answer is averaged with its neighbours among recent images."""
 _TEMPERATURE = 0.75
-"""In standard deviations of the logits. Under a shift, a model is far too sure of itself."""
+"""At most, in standard deviations of the logits. Under a shift, a model is far too sure of itself."""
 _NOISE = 0.3
 """The variance of a label, against about 2 of the kernel."""
 _LEAST_PROBABILITY = 0.02
-_TRUST, _TRUST_PER_ERROR, _MOST_TRUST = 0.7, 0.3, 1.5
+_TRUST, _TRUST_PER_ERROR, _MOST_TRUST = 0.7, 0.4, 1.5
 """The correction's weight, and what each standard error of its gain on the labels adds to that."""
 _HALF_TRUSTED = 6
 """Labels. Fewer mostly show which classes happened to be drawn."""
@@ -76,15 +76,16 @@ class TaughtLabels(Stage):
         self.weights.data = weights = weights.clamp(min=1e-4)
         seen = self.recent_points.abs().amax(1).sign()
         self.centre.data = (self.recent_points.sum(0) + weights @ self.points) / (seen.sum() + weights.sum())
-        # A class that the model rules out is no part of the spread.
-        spreads = self.logits.where(self.logits > self.logits.amax(1, keepdim=True) - 90, self.logits.median()).std(1)
-        self.temperature.data = _TEMPERATURE * spreads.mean()[None] + 1e-6
+        self.temperature.data = self._calibrated_temperature()[None]
         before = (self.logits / self.temperature).softmax(1)
         truth = F.one_hot(self.labels.long(), before.shape[1]).to(before)
         factor = torch.linalg.cholesky(self._kernel(self.points, before) + (_NOISE / weights).diag())
         self.coefficients.data = torch.cholesky_solve(truth - before, factor).contiguous()
         # What the earlier labels alone say of each image, so that each label judges before it teaches.
         after = truth - factor.diag()[:, None] * torch.linalg.solve_triangular(factor, truth - before, upper=False)
+        likeness, rows = self._neighbours(self.points, without_same=True)
+        after = after + ((self.recent_logits / self.temperature).softmax(1)[rows] * likeness).sum(1)
+        after = after / (1 + likeness.sum(1))
         gains = weights * (_margin(after, truth) - _margin(before, truth))
         errors, count = gains.sum() / (gains.square().sum() + _NOISE).sqrt(), weights.sum()
         least, enough = _ANSWERED_RIGHT
@@ -108,12 +109,28 @@ class TaughtLabels(Stage):
             return before, before + trust * (self._kernel(points, before) @ self.coefficients)
 
         before, after = corrected(points, logits)
-        likeness = self._directions(points) @ self._directions(self.recent_points).T
-        likeness, rows = (likeness * self.recent_points.abs().amax(1).sign()).topk(_NEIGHBOURS)
+        likeness, rows = self._neighbours(points)
         theirs = corrected(*(each.index_select(0, rows.flatten()) for each in (self.recent_points, self.recent_logits)))
-        after = after + 2 * trust * (theirs[1].unflatten(0, (-1, _NEIGHBOURS)) * likeness.relu()[..., None]).mean(1)
+        after = after + trust * (theirs[1].unflatten(0, (-1, _NEIGHBOURS)) * likeness).sum(1)
         ratio = after.clamp(min=_LEAST_PROBABILITY) / before.clamp(min=_LEAST_PROBABILITY)
         return logits + self.temperature * ratio.log()
+
+    def _neighbours(self, points: Tensor, without_same: bool = False) -> tuple[Tensor, Tensor]:
+        """The weights and the rows of the nearest recent images. Together they count up to twice the image itself."""
+        cosines = self._directions(points) @ self._directions(self.recent_points).T
+        cosines = cosines * (cosines < 0.999) if without_same else cosines
+        cosines, rows = (cosines * self.recent_points.abs().amax(1).sign()).topk(_NEIGHBOURS)
+        return 2 / _NEIGHBOURS * cosines.relu()[..., None], rows
+
+    def _calibrated_temperature(self) -> Tensor:
+        """The highest at which the model is still as sure as the labels show it to be right."""
+        logits, weights = self.logits, self.weights
+        # A class that the model rules out is no part of the spread.
+        spread = logits.where(logits > logits.amax(1, keepdim=True) - 90, logits.median()).std(1).mean()
+        tried = _TEMPERATURE * spread * 2 ** torch.linspace(-3, 0, 13).to(logits) + 1e-6
+        sure = weights @ (logits[:, None] / tried[:, None]).softmax(2).amax(2) / weights.sum()
+        right = (weights @ (logits.argmax(1) == self.labels).to(weights) + 1.4) / (weights.sum() + 2)
+        return tried[max(int((sure >= right).sum()) - 1, 0)]
 
     def _kernel(self, points: Tensor, probabilities: Tensor) -> Tensor:
         """With the labelled images. Its terms learn the mix of classes, a linear head, local errors and confusions."""
