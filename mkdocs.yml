@@ -46,10 +46,13 @@ plugins:
 
 nav:
   - Home: index.md
-  - Tutorial: tutorial.md
+  - Three jobs:
+      - A YOLO on a camera: camera.md
+      - A classifier at a new site: new-site.md
+      - Comparing a method with the papers': compare.md
+  - The demo: tutorial.md
   - Decide:
       - Assess it without labels: assess.md
-      - Try it on labelled images: guide.md
       - Load or train a model: models.md
       - Read your data: data.md
   - Other tasks:
@@ -59,7 +62,7 @@ nav:
       - Zero-shot models: zero-shot.md
   - Deploy:
       - Adapt in your program: deployment.md
-      - ONNX files, YOLO and other runtimes: deployed.md
+      - ONNX files and other runtimes: deployed.md
       - Watch its health: health.md
       - Label images and video: predict.md
       - Export a model: export.md

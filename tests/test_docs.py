@@ -6,6 +6,7 @@ from itertools import product
 from pathlib import Path
 
 import pytest
+import timm
 import torch
 from pictures import save_picture
 from small_runs import read_csv
@@ -61,19 +62,21 @@ def test_the_tutorial_runs_on_a_shortened_demo(tmp_path, monkeypatch, capsys):
     assert main(["demo"]) == 1
     assert "--overwrite" in capsys.readouterr().err
     adapter = run_python(DOCS / "tutorial.md")["adapter"]
-    assert adapter.health.drift > adapter.streams["indoors"].health.drift
+    assert adapter.streams["haze"].health.drift > adapter.streams["clean"].health.drift
 
 
-def test_the_guides_first_command_runs_on_the_files_that_it_describes(tmp_path):
-    network = blocks(DOCS / "guide.md", "python")[0]
-    (tmp_path / "net.py").write_text(network)
-    exec(network, names := {})
-    torch.save(names["build"]().state_dict(), "best.pt")
-    folders = product(("train", "field/dusk", "field/rain"), ("dog", "horse", "person"), range(2))
-    for (domain, name, number), image in zip(folders, source_data()[0], strict=False):
-        save_picture(image, tmp_path / domain / name / f"{number}.png")
-    assert main(commands(DOCS / "guide.md")[0]) == 0
-    assert "dusk" in (tmp_path / "results/first/report.html").read_text(encoding="utf-8")
+def test_the_new_sites_commands_run_on_the_files_that_it_describes(tmp_path):
+    torch.save(timm.create_model("resnet18", num_classes=7).state_dict(), "best.pt")
+    for (folder, number), image in zip(
+        product(("train/dog", "train/horse", "field"), range(3)), source_data()[0], strict=False
+    ):
+        save_picture(image, tmp_path / folder / f"{number}.png")
+    bundle, assess, *with_labels = commands(DOCS / "new-site.md")
+    assert main(["32" if word == "96" else word for word in bundle]) == 0 and main(assess) == 0
+    sheet = tmp_path / "assessment/to-label.csv"
+    sheet.write_text(sheet.read_text("utf-8-sig").replace(".png,,", ".png,dog,"))
+    assert [main(words) for words in with_labels] == [0, 0]
+    assert len(read_csv(tmp_path / "labels.csv")) == 3
 
 
 def test_the_example_sweep_has_the_runs_that_the_page_counts(tmp_path):

@@ -75,7 +75,7 @@ def export_adaptive(
         f"Start each stream with a `state` of {length:,} zeros, and pass each `next_state` on as the next `state`.",
         f"`next_state[1]` is the status: {', '.join(f'{number} {name}' for number, name in enumerate(STATUSES))}.",
     ]
-    if not adapter.has_source:
+    if not (adapter.has_source or adapter.settings.reference_frames):
         notes.append("There was no --source, so the file has no input filter and no class means, and gains less.")
     notes.append(f"It takes the same input as {model.spec}." if file else preprocessing_note(model, size))
     return Exported(tuple(notes), difference)
