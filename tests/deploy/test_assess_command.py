@@ -188,3 +188,19 @@ def test_a_result_that_cannot_be_read_is_named(out, capsys, content, message):
     (out / "assessment.json").write_text(content, encoding="utf-8")
     assert give_back(out, filled(out)) == 1
     assert message in capsys.readouterr().err
+
+
+def test_the_page_shows_the_users_overlay_and_agreeing_models_get_their_accuracy(tmp_path):
+    images, labels = source_data()
+    for number in range(30):
+        save_picture(images[number], tmp_path / "field" / f"{number}.png")
+    mask = torch.zeros(3, 12, 12)
+    mask[:, :1, :6] = 1
+    save_picture(mask, tmp_path / "mask.png")
+    assert assess(tmp_path / "field", tmp_path / "out", "--overlay", tmp_path / "mask.png") == 0
+    assert "4.2% of the frame" in result_in(tmp_path / "out")["notes"][-1]
+    assert "What was left out" in (tmp_path / "out/assessment.html").read_text(encoding="utf-8")
+    result = driftwise.assess(trained_net(), data=images[:30], method="source")
+    measured = result.with_labels({position: labels[position] for position in result.to_label})
+    truth = 100 * float((trained_net()(images[:30]).argmax(1) == labels[:30]).double().mean())
+    assert measured.gain_interval == (0, 0) and measured.frozen_accuracy == pytest.approx(truth)

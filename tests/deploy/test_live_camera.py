@@ -150,3 +150,10 @@ def test_no_error_shows_the_password(http_camera, tmp_path, capsys, command, cau
     assert main([command, *MODEL, "--data", address, "--out", str(tmp_path / "rows.csv")]) == 1
     said = "".join(capsys.readouterr())
     assert cause in said and SECRET not in said
+
+
+@pytest.mark.parametrize(
+    "rest", ["me:s3cr3t@x@cam/", "me:s3cr3t/x@cam/", "cam/?pwd=x@s3cr3t", "cam/user=me_pass=s3cr3t"]
+)
+def test_a_cameras_name_has_no_part_of_a_password(rest):
+    assert Camera(f"RTSP://{rest}").name in ("rtsp://cam", "rtsp://…")

@@ -8,6 +8,7 @@ from servers import make_service, png, serving
 from tiny import source_data, stream_data, trained_net
 
 import driftwise
+from driftwise.checks import _TraceOnly
 from driftwise.cli import main
 from driftwise.core.state import state_of
 from driftwise.deploy.adaptation import Adaptation
@@ -135,3 +136,20 @@ def test_health_says_how_far_accuracy_has_fallen():
     clean = adapter.health.accuracy_drop
     answers(adapter, stream_data()[0][13:27].flatten(0, 1))
     assert abs(clean) < 8 and adapter.health.accuracy_drop > clean + 5
+
+
+def test_pieces_that_were_traced_before_the_first_label_still_serve():
+    traced, plain = taught(0), taught(0)
+    traced.executor = _TraceOnly(compile=True)
+    for adapter in (traced, plain):
+        answers(adapter, IMAGES[:20])
+        adapter.teach(IMAGES[:60], LABELS[:60])
+    assert torch.allclose(answers(traced, IMAGES[100:120]), answers(plain, IMAGES[100:120]), atol=1e-4)
+
+
+def test_a_class_that_the_model_rules_out_stays_ruled_out():
+    (model := trained_net()).fc.bias.data[4] = -torch.inf
+    adapter = driftwise.adapt(model, source=(IMAGES[TRUE < 4], TRUE[TRUE < 4]), guard=True)
+    adapter.teach(IMAGES[:60][TRUE[:60] < 4], LABELS[:60][TRUE[:60] < 4])
+    logits = answers(adapter)
+    assert logits[:, :4].isfinite().all() and logits[:, 4].isneginf().all() and adapter.health.rollbacks == 0

@@ -16,7 +16,7 @@ from driftwise.data.unlabelled import UnlabelledBatch, next_batches
 from driftwise.data.video import CONTAINERS, Frame, as_shown
 from driftwise.errors import DriftwiseError, DriftwiseWarning, require
 
-_URL = re.compile(r"(rtsps?|https?)://(?:.*@)?([^/?#]*)", re.IGNORECASE)
+_URL = re.compile(r"(rtsps?|https?)://(?:[^/?#]*@)?([^/?#]*)(.*)", re.IGNORECASE)
 _DEVICE = re.compile(r"(?:(avfoundation|dshow):|(?=/dev/(?:video\d|v4l/)))(.+)")
 _STREAM_OPTIONS = {
     "rtsp_transport": "tcp",  # Over UDP, a lost packet smears the picture up to the next key frame.
@@ -49,7 +49,9 @@ class Camera:
             raise DriftwiseError(f"--frames cannot be {most}. Give 1 or more.")
         self._how: dict[str, Any]
         if url := _URL.match(address):
-            self.name, address = f"{url[1].lower()}://{url[2]}", url[1].lower() + address[len(url[1]) :]
+            # With an @ further on, it is unclear where the password ends.
+            host = "…" if "@" in url[3] else url[2]
+            self.name, address = f"{url[1].lower()}://{host}", url[1].lower() + address[len(url[1]) :]
             self._how = {"file": address, "container_options": _STREAM_OPTIONS}
         elif device := _DEVICE.match(address):
             self.name, kind = address, device[1] or "video4linux2,v4l2"

@@ -14,7 +14,7 @@ from driftwise.data.class_files import read_class_table
 from driftwise.data.collection import Data
 from driftwise.data.readers.common import entries, find_file, find_images, suffix
 from driftwise.data.readers.layouts import subfolder
-from driftwise.data.text import is_number, listing, name_key, read_text, whole_number
+from driftwise.data.text import is_number, listing, name_key, read_text, tidy, whole_number
 from driftwise.errors import DriftwiseError
 
 YAML_SUFFIXES = (".yaml", ".yml")
@@ -52,7 +52,7 @@ class DataYaml:
             raise DriftwiseError(f"{self.path} does not name its classes. Write them as in names: [car, person].")
         if is_number(count := str(self.fields.get("nc"))) and int(count) != len(names):
             raise DriftwiseError(f"{self.path} says nc: {count}, and names {len(names)} classes. Make them agree.")
-        return {number: name.strip() for number, name in sorted(names.items()) if number is not None}
+        return {number: tidy(name) for number, name in sorted(names.items()) if number is not None}
 
     def splits(self) -> tuple[dict[str, list[Path]], str | None]:
         """The images of each split that is there, and a note about the others."""
