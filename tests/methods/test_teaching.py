@@ -12,6 +12,7 @@ from driftwise.checks import _TraceOnly
 from driftwise.cli import main
 from driftwise.core.state import state_of
 from driftwise.deploy.adaptation import Adaptation
+from driftwise.methods.auto.taught_labels import _credibility
 
 IMAGES, TRUE = source_data()
 # At this site, two of the classes go by each other's names.
@@ -64,6 +65,25 @@ def test_labels_only_of_mistakes_change_no_answer():
     with pytest.warns(driftwise.DriftwiseWarning, match="of mistakes"):
         adapter.teach(IMAGES[:100][wrong], LABELS[:100][wrong])
     assert torch.allclose(answers(adapter), answers(untaught), atol=1e-5)
+
+
+def test_without_a_shift_labels_must_prove_their_gain():
+    def trust(labels, **options):
+        adapter = driftwise.adapt(trained_net(), **options)
+        answers(adapter, IMAGES)
+        adapter.teach(IMAGES[:60], labels[:60])
+        return float(adapter.taught.trust)
+
+    source = {"source": (IMAGES, TRUE)}
+    assert trust(TRUE, **source) < trust(TRUE) - 0.4
+    assert trust(LABELS, **source) > 0.7
+
+
+def test_a_label_that_all_else_contradicts_counts_for_less():
+    alike = torch.ones(6, 6) + 0.3 * torch.eye(6)
+    truth = torch.eye(2)[[0, 0, 0, 0, 0, 1]]
+    credibility = _credibility(alike, torch.tensor([0.9, 0.1]).expand(6, 2), truth)
+    assert credibility[:5].min() > 0.8 and credibility[5] < 0.1
 
 
 def test_labels_fade_in_another_condition_and_return_with_theirs():

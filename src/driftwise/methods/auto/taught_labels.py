@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from driftwise.core.state import Stored
-from driftwise.methods.auto.stage import Setting, Stage
+from driftwise.methods.auto.stage import Setting, SourceSummary, Stage
 
 MOST_LABELS = 256
 """The latest are kept."""
@@ -18,8 +18,11 @@ _TEMPERATURE = 0.75
 _NOISE = 0.3
 """The variance of a label, against about 2 of the kernel."""
 _LEAST_PROBABILITY = 0.02
-_TRUST, _TRUST_PER_ERROR, _MOST_TRUST = 0.7, 0.4, 1.5
-"""The correction's weight, and what each standard error of its gain on the labels adds to that."""
+_TRUST, _TRUST_PER_ERROR, _MOST_TRUST = 1.0, 0.4, 1.25
+"""The correction's weight under a shift, and what each standard error of its gain on the labels adds to that."""
+_SHIFT = 0.1, 0.2
+"""How far the mean feature must have moved, in the source's standard deviations, for any of that weight and for all.
+On images like the source's, the head has learnt from far more labels, and these few must prove their gain."""
 _HALF_TRUSTED = 6
 """Labels. Fewer mostly show which classes happened to be drawn."""
 _ANSWERED_RIGHT = 0.1, 0.25
@@ -36,6 +39,7 @@ class TaughtLabels(Stage):
     stored = Stored(
         *("acts", *_OF_LABELS, "recent_points", "recent_logits"),
         *("weights", "centre", "coefficients", "temperature", "trust"),
+        constant=("source_centre",),
     )
 
     @staticmethod
@@ -51,6 +55,10 @@ class TaughtLabels(Stage):
         self.points, self.logits, self.labels, self.were_right, self.conditions = (empty() for _ in self._OF_LABELS)
         self.recent_points, self.recent_logits = empty(), empty()
         self.weights, self.centre, self.coefficients, self.temperature, self.trust = (empty() for _ in range(5))
+        self.source_centre: Tensor = empty()
+
+    def calibrate(self, source: SourceSummary) -> None:
+        self.source_centre = _folded(source.features).mean(0)
 
     @property
     def count(self) -> int:
@@ -75,11 +83,14 @@ class TaughtLabels(Stage):
     def fit(self, weights: Tensor) -> None:
         self.weights.data = weights = weights.clamp(min=1e-4)
         seen = self.recent_points.abs().amax(1).sign()
-        self.centre.data = (self.recent_points.sum(0) + weights @ self.points) / (seen.sum() + weights.sum())
+        images = seen.sum() + weights.sum()
+        self.centre.data = (self.recent_points.sum(0) + weights @ self.points) / images
         self.temperature.data = self._calibrated_temperature()[None]
         before = (self.logits / self.temperature).softmax(1)
         truth = F.one_hot(self.labels.long(), before.shape[1]).to(before)
-        factor = torch.linalg.cholesky(self._kernel(self.points, before) + (_NOISE / weights).diag())
+        kernel = self._kernel(self.points, before)
+        noise = _NOISE / weights / _credibility(kernel + (_NOISE / weights).diag(), before, truth)
+        factor = torch.linalg.cholesky(kernel + noise.diag())
         self.coefficients.data = torch.cholesky_solve(truth - before, factor).contiguous()
         # What the earlier labels alone say of each image, so that each label judges before it teaches.
         after = truth - factor.diag()[:, None] * torch.linalg.solve_triangular(factor, truth - before, upper=False)
@@ -91,7 +102,8 @@ class TaughtLabels(Stage):
         least, enough = _ANSWERED_RIGHT
         is_sample = (((weights @ self.were_right - 0.5) / count - least) / (enough - least)).clamp(0, 1)
         is_many = count.square() / (count.square() + _HALF_TRUSTED**2)
-        self.trust.data = ((_TRUST + _TRUST_PER_ERROR * errors).clamp(0, _MOST_TRUST) * is_many * is_sample)[None]
+        trust = _TRUST * self._is_shifted(images) + _TRUST_PER_ERROR * errors
+        self.trust.data = (trust.clamp(0, _MOST_TRUST) * is_many * is_sample)[None]
         self.acts.copy_(self.trust[0] > 0)
 
     def forward(self, logits: Tensor, features: Tensor, usable: Tensor, weights: Tensor) -> Tensor:
@@ -114,6 +126,14 @@ class TaughtLabels(Stage):
         after = after + trust * (theirs[1].unflatten(0, (-1, _NEIGHBOURS)) * likeness).sum(1)
         ratio = after.clamp(min=_LEAST_PROBABILITY) / before.clamp(min=_LEAST_PROBABILITY)
         return logits + self.temperature * ratio.log()
+
+    def _is_shifted(self, images: Tensor) -> Tensor | float:
+        """From 0 to 1. Without source data, the user is taken to label for a reason."""
+        if not len(self.source_centre):
+            return 1.0
+        variance = (1 - self.source_centre.square().sum()).clamp(min=1e-6)
+        distance = ((self.centre - self.source_centre).square().sum() / variance - 1 / images).relu().sqrt()
+        return ((distance - _SHIFT[0]) / (_SHIFT[1] - _SHIFT[0])).clamp(0, 1)
 
     def _neighbours(self, points: Tensor, without_same: bool = False) -> tuple[Tensor, Tensor]:
         """The weights and the rows of the nearest recent images. Together they count up to twice the image itself."""
@@ -140,6 +160,14 @@ class TaughtLabels(Stage):
 
     def _directions(self, points: Tensor) -> Tensor:
         return F.normalize(points - self.centre)
+
+
+def _credibility(covariance: Tensor, probabilities: Tensor, truth: Tensor) -> Tensor:
+    """From 0 to 1. A label that both the model and the other labels contradict may be wrong, and counts for less."""
+    inverse = torch.linalg.inv(covariance)
+    left_out = truth - inverse @ (truth - probabilities) / inverse.diag()[:, None]
+    agreement = ((probabilities + left_out) / 2 * truth).sum(1).clamp(0.005, 1)
+    return agreement / (agreement + (1 - agreement) / max(truth.shape[1] - 1, 1))
 
 
 def _folded(features: Tensor) -> Tensor:
