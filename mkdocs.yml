@@ -17,7 +17,7 @@ validation:
   links: { anchors: warn, absolute_links: warn, unrecognized_links: warn }
 
 markdown_extensions:
-  - pymdownx.highlight
+  - pymdownx.highlight: { pygments_lang_class: true }
   - pymdownx.superfences
   - toc: { permalink: true, toc_depth: 3 }
 
