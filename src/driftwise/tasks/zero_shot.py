@@ -35,11 +35,12 @@ def tokenize(model: nn.Module, classes: Classes, tokenizer: Callable[..., Any] |
             raise DriftwiseError(f"The prompt {prompt!r} has no place for the class's name. Mark that with {{}}.")
         texts, tokenizer = [prompt.replace("{}", name) for name in names], tokenizer or _own_tokenizer(model)
         if hasattr(tokenizer, "pad_token"):
-            tokens = tokenizer(texts, padding=True, truncation=True)
             if type(model).__name__.startswith("Siglip"):
                 # It reads its last position, and was trained on texts in lower case, at full length and with no mask.
                 length, texts = getattr(model, "config").text_config.max_position_embeddings, [*map(str.lower, texts)]  # noqa: B009
                 tokens = tokenizer(texts, padding="max_length", max_length=length, truncation=True)["input_ids"]
+            else:
+                tokens = tokenizer(texts, padding=True, truncation=True)
         else:
             tokens = tokenizer(texts)
     named = tokens if isinstance(tokens, Mapping) else {"input_ids": tokens}

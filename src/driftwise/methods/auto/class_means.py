@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from driftwise.core.health.source_features import IMAGES_A_CLASS, can_vote
 from driftwise.core.state import Stored
-from driftwise.methods.auto.stage import AnswerStage, Setting, SourceSummary
+from driftwise.methods.auto.stage import AnswerStage, Setting, SourceSummary, ramp
 from driftwise.methods.auto.window import CHANCE_MARGIN
 
 _MOST = 256
@@ -134,7 +134,7 @@ class ClassMeans(AnswerStage):
         mix = self.counts / (self.counts.sum() + 1e-12)
         perplexity = (-mix @ (mix + 1e-12).log()).exp()
         coverage = (perplexity - 1) / max(len(self.classes) - 1, 1)
-        self.weight.copy_(_WEIGHT * _ramp(self.gain(), *_GAIN) * _ramp(coverage, *_COVERAGE))
+        self.weight.copy_(_WEIGHT * ramp(self.gain(), *_GAIN) * ramp(coverage, *_COVERAGE))
         self.acts.copy_(self.weight > 0)
         means = self._slow_means() + self._recent_shift()
         totals = _Totals(*self.totals)
@@ -176,10 +176,6 @@ class ClassMeans(AnswerStage):
     def _recent_shift(self) -> Tensor:
         """It follows a change of domain that the raw input does not show."""
         return self.recent_sum / (self.recent_count + _SHIFT_PRIOR)
-
-
-def _ramp(x: Tensor, start: float, end: float) -> Tensor:
-    return ((x - start) / (end - start)).clamp(0.0, 1.0)
 
 
 def _squared_distances(points: Tensor, means: Tensor) -> Tensor:

@@ -121,3 +121,8 @@ class AnswerStage(Stage):
 
     def forward(self, logits: Tensor, features: Tensor, usable: Tensor, foreign: Tensor) -> Tensor:
         raise NotImplementedError
+
+
+def ramp(x: Tensor, start: float, end: float) -> Tensor:
+    """0 up to `start` and 1 from `end` on, so that a stage fades in with its evidence."""
+    return ((x - start) / (end - start)).clamp(0.0, 1.0)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from driftwise.core.state import Stored
-from driftwise.methods.auto.stage import Setting, SourceSummary, Stage
+from driftwise.methods.auto.stage import Setting, SourceSummary, Stage, ramp
 
 MOST_LABELS = 256
 """The latest are kept."""
@@ -99,8 +99,7 @@ class TaughtLabels(Stage):
         after = after / (1 + likeness.sum(1))
         gains = weights * (_margin(after, truth) - _margin(before, truth))
         errors, count = gains.sum() / (gains.square().sum() + _NOISE).sqrt(), weights.sum()
-        least, enough = _ANSWERED_RIGHT
-        is_sample = (((weights @ self.were_right - 0.5) / count - least) / (enough - least)).clamp(0, 1)
+        is_sample = ramp((weights @ self.were_right - 0.5) / count, *_ANSWERED_RIGHT)
         is_many = count.square() / (count.square() + _HALF_TRUSTED**2)
         trust = _TRUST * self._is_shifted(images) + _TRUST_PER_ERROR * errors
         self.trust.data = (trust.clamp(0, _MOST_TRUST) * is_many * is_sample)[None]
@@ -133,7 +132,7 @@ class TaughtLabels(Stage):
             return 1.0
         variance = (1 - self.source_centre.square().sum()).clamp(min=1e-6)
         distance = ((self.centre - self.source_centre).square().sum() / variance - 1 / images).relu().sqrt()
-        return ((distance - _SHIFT[0]) / (_SHIFT[1] - _SHIFT[0])).clamp(0, 1)
+        return ramp(distance, *_SHIFT)
 
     def _neighbours(self, points: Tensor, without_same: bool = False) -> tuple[Tensor, Tensor]:
         """The weights and the rows of the nearest recent images. Together they count up to twice the image itself."""

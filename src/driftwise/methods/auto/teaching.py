@@ -21,13 +21,16 @@ class Teaching(Pieces):
         with self._exclusive(), torch.no_grad():
             x = self.intake.convert(images)
             rows_by_name = self.stream_states.rows_by_name(stream, len(x))
-            if len(x) and not all(finite := self.intake.inspect(x)):
+            if not len(x):
+                _class_numbers(labels, 0, 0)  # Labels without images are refused.
+                return
+            if not all(finite := self.intake.inspect(x)):
                 raise DriftwiseError(f"Image {finite.index(False)} has NaN or infinite values. Leave it out.")
-            classes = self.try_input_size(x).classes if len(x) else 0
-            if len(x) and self.taught is None:
+            classes = self.try_input_size(x).classes
+            if self.taught is None:
                 raise DriftwiseError(f"Only a single-label classifier can be taught, and this is for {self.task.name}.")
             numbers = _class_numbers(labels, len(x), classes).to(x.device)
-            for name, rows in rows_by_name.items() if len(x) else ():
+            for name, rows in rows_by_name.items():
                 if name is not None and name not in self.stream_states.named:
                     self.stream_states.start(name)
                 # They may come class by class.
